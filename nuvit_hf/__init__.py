@@ -1,0 +1,1 @@
+"""NUViT: a vision transformer for data that lives in Fourier space."""

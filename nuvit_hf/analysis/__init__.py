@@ -1,0 +1,1 @@
+"""Closed-form steps, as pure functions."""

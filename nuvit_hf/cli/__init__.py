@@ -1,0 +1,1 @@
+"""Argument parsing only. Each command imports its workflow when it runs."""

@@ -1,0 +1,19 @@
+"""The error that users can act on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """Something is wrong with a user's file or option. The message names it, the cause and the fix."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the import of an optional package, so that its absence names the install command."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs the package {error.name}. Install it from NUViT's folder with: pip install '.[{extra}]'"
+        ) from error

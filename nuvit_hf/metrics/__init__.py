@@ -1,0 +1,1 @@
+"""Scores, as `evaluate.Metric` subclasses and plain functions."""

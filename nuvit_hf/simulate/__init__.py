@@ -1,0 +1,1 @@
+"""Simulated data. Nothing here imports the models, so that it can serve as their oracle."""

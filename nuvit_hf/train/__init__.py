@@ -1,0 +1,1 @@
+"""Recipe in, `Trainer` run, run folder out."""
