@@ -1,0 +1,127 @@
+"""Read and write 3D density maps and masks in MRC format."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import mrcfile
+import numpy as np
+
+from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.mrc import open_mrc
+
+MAX_MAP_VOXELS = 1536**3
+# A mask may ring a little outside 0 to 1 after Fourier cropping, and lose a little of its soft edge to a smaller box.
+MASK_OVERSHOOT = 0.25
+MASK_LOSS = 0.02
+
+
+class Map(NamedTuple):
+    """`density` is `[z, y, x]` float32. `pixel_size` is in Å, and None when the header has none."""
+
+    density: np.ndarray
+    pixel_size: float | None
+
+
+def read_map(path: str | Path, *, cube: bool = False) -> Map:
+    """Read a map, in `[z, y, x]` order whatever the axis order of the file. `cube=True` refuses other shapes."""
+    with open_mrc(path) as mrc:
+        header = mrc.header
+        if mrc.data.ndim > 3:
+            raise InputError(f"{path} is a stack of {len(mrc.data)} volumes. Save the one you want as its own file.")
+        if mrc.data.size > MAX_MAP_VOXELS:
+            raise InputError(f"{path} has {mrc.data.size:,} voxels, past the limit of 1536³. Crop or bin it first.")
+        stored_axes = [int(header.maps), int(header.mapr), int(header.mapc)]
+        if not any(stored_axes):
+            stored_axes = [3, 2, 1]
+        if sorted(stored_axes) != [1, 2, 3]:
+            raise InputError(f"{path} gives the axis order {stored_axes[::-1]}, not 1, 2 and 3. Export it again.")
+        stored = mrc.data.reshape(int(header.nz), int(header.ny), int(header.nx))
+        density = np.array(stored.transpose([stored_axes.index(axis) for axis in (3, 2, 1)]), np.float32, order="C")
+        pixel_size = _pixel_size(path, header)
+    if cube and len(set(density.shape)) > 1:
+        depth, height, width = density.shape
+        raise InputError(
+            f"{path} is {width} × {height} × {depth} voxels (x, y, z), but a cube is needed. "
+            "Check that it is a map and not a particle stack, and pad or crop it to a cube."
+        )
+    if not np.isfinite(density).all():
+        raise InputError(f"{path} holds NaN or infinite values. Replace them with 0, or compute the map again.")
+    return Map(density, pixel_size)
+
+
+def write_map(path: str | Path, density: np.ndarray, pixel_size: float | None) -> None:
+    """Write `[z, y, x]` density as float32 with `pixel_size` (Å, None if unknown) in the header. Never overwrites."""
+    refuse_existing(Path(path))
+    with atomic_path(Path(path)) as staged, mrcfile.new(staged) as mrc:
+        mrc.set_data(np.asarray(density, dtype=np.float32))
+        mrc.voxel_size = pixel_size or 0.0
+
+
+def read_mask(path: str | Path, box_size: int, pixel_size: float | None) -> np.ndarray:
+    """Read a hard or soft mask as a `(box_size,) * 3` float32 array in 0 to 1, on voxels of `pixel_size` Å.
+
+    The mask's voxel D//2 lands on voxel `box_size // 2`. Without a pixel size on both sides, the boxes must be equal.
+    """
+    mask, mask_pixel_size = read_map(path, cube=True)
+    low, high = float(mask.min()), float(mask.max())
+    if low < -MASK_OVERSHOOT or high > 1 + MASK_OVERSHOOT:
+        raise InputError(
+            f"{path} has values from {low:.3g} to {high:.3g}, but a mask runs from 0 to 1. "
+            "If it is a density map, make a mask from it first (relion_mask_create)."
+        )
+    if high < 0.5:
+        raise InputError(f"{path} is an empty mask: its largest value is {high:.3g}. Make it with a lower threshold.")
+    mask = mask.clip(0, 1)
+
+    if mask_pixel_size is not None and pixel_size is not None:
+        step = pixel_size / mask_pixel_size
+    elif len(mask) == box_size:
+        return mask
+    else:
+        lacking = "its header has" if mask_pixel_size is None else "the data have"
+        raise InputError(
+            f"{path} has a box of {len(mask)}, not {box_size}, and cannot be resampled because {lacking} no pixel "
+            f"size. Set the pixel size, or give a mask with a box of {box_size}."
+        )
+
+    weights = _resampling_weights(len(mask), box_size, step)
+    resampled = mask
+    for _ in range(3):
+        resampled = np.tensordot(resampled, weights, axes=(0, 1))
+    inside = np.abs(np.arange(len(mask)) - len(mask) // 2) <= step * (box_size / 2 + 1)
+    lost = 1 - mask[np.ix_(inside, inside, inside)].sum() / mask.sum()
+    if lost > MASK_LOSS or not 0.5 <= len(mask) / (step * box_size) <= 2.001:
+        raise InputError(
+            f"{path} does not fit the data: it spans {len(mask) * mask_pixel_size:.0f} Å ({len(mask)} voxels of "
+            f"{mask_pixel_size:.4g} Å), the data span {box_size * pixel_size:.0f} Å, and {lost:.0%} of the mask lies "
+            "outside them. Correct the pixel size in its header, or use the mask from this refinement."
+        )
+    return resampled.clip(0, 1)
+
+
+def _pixel_size(path: str | Path, header: np.recarray) -> float | None:
+    cell, samples = np.array(header.cella.tolist()), np.array([header.mx, header.my, header.mz])
+    if not (np.isfinite(cell).all() and (cell > 0).all() and (samples > 0).all()):
+        return None
+    sizes = cell / samples
+    if not np.allclose(sizes, sizes[0], rtol=1e-3):
+        raise InputError(
+            f"{path} has voxels of {sizes[0]:.4g} × {sizes[1]:.4g} × {sizes[2]:.4g} Å. "
+            "Resample it onto cubic voxels, or correct its header."
+        )
+    return float(f"{sizes[0]:.7g}")  # the header's float32 holds no more digits
+
+
+def _resampling_weights(old_size: int, new_size: int, step: float) -> np.ndarray:
+    """Return `(new_size, old_size)` linear interpolation weights, for new voxels that are `step` old voxels wide.
+
+    The kernel widens to the new voxel when shrinking, so that thin parts of a mask are averaged and not skipped.
+    """
+    width = max(step, 1.0)
+    centres = (np.arange(new_size) - new_size // 2) * step + old_size // 2
+    margin = int(np.ceil(width))
+    positions = np.arange(-margin, old_size + margin)
+    weights = (1 - np.abs(centres[:, None] - positions) / width).clip(min=0)
+    weights /= weights.sum(axis=1, keepdims=True).clip(min=1)
+    return weights[:, margin:-margin].astype(np.float32)
