@@ -8,7 +8,7 @@ import numpy as np
 
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.mrc import open_mrc
+from nuvit_hf.io.mrc import header_pixel_size, open_mrc
 
 MAX_MAP_VOXELS = 1536**3
 # A mask may ring a little outside 0 to 1 after Fourier cropping, and lose a little of its soft edge to a smaller box.
@@ -38,7 +38,7 @@ def read_map(path: str | Path, *, cube: bool = False) -> Map:
             raise InputError(f"{path} gives the axis order {stored_axes[::-1]}, not 1, 2 and 3. Export it again.")
         stored = mrc.data.reshape(int(header.nz), int(header.ny), int(header.nx))
         density = np.array(stored.transpose([stored_axes.index(axis) for axis in (3, 2, 1)]), np.float32, order="C")
-        pixel_size = _pixel_size(path, header)
+        pixel_size = header_pixel_size(path, mrc, axes=3)
     if cube and len(set(density.shape)) > 1:
         depth, height, width = density.shape
         raise InputError(
@@ -98,19 +98,6 @@ def read_mask(path: str | Path, box_size: int, pixel_size: float | None) -> np.n
             "outside them. Correct the pixel size in its header, or use the mask from this refinement."
         )
     return resampled.clip(0, 1)
-
-
-def _pixel_size(path: str | Path, header: np.recarray) -> float | None:
-    cell, samples = np.array(header.cella.tolist()), np.array([header.mx, header.my, header.mz])
-    if not (np.isfinite(cell).all() and (cell > 0).all() and (samples > 0).all()):
-        return None
-    sizes = cell / samples
-    if not np.allclose(sizes, sizes[0], rtol=1e-3):
-        raise InputError(
-            f"{path} has voxels of {sizes[0]:.4g} × {sizes[1]:.4g} × {sizes[2]:.4g} Å. "
-            "Resample it onto cubic voxels, or correct its header."
-        )
-    return float(f"{sizes[0]:.7g}")  # the header's float32 holds no more digits
 
 
 def _resampling_weights(old_size: int, new_size: int, step: float) -> np.ndarray:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import mrcfile
+import numpy as np
 from mrcfile.mrcmemmap import MrcMemmap
 from mrcfile.utils import dtype_from_mode
 
@@ -27,11 +28,26 @@ def open_mrc(path: str | Path) -> Iterator[MrcMemmap]:
             mrc = mrcfile.mmap(path, mode="r", permissive=True)
     except OSError as error:
         raise InputError(f"{path} cannot be opened: {error.strerror}. Check the path and its permissions.") from error
-    except (ValueError, OverflowError, MemoryError) as error:
+    except (ValueError, ArithmeticError, MemoryError) as error:
         raise InputError(_not_mrc(path)) from error
     with mrc:
         _check_header(Path(path), mrc)
         yield mrc
+
+
+def header_pixel_size(path: str | Path, mrc: MrcMemmap, axes: int) -> float | None:
+    """Return the pixel size in Å along x and y (`axes=2`) or x, y and z (`axes=3`), or None if the header has none."""
+    header = mrc.header
+    cell, samples = np.array(header.cella.tolist())[:axes], np.array([header.mx, header.my, header.mz])[:axes]
+    if not (np.isfinite(cell).all() and (cell > 0).all() and (samples > 0).all()):
+        return None
+    sizes = cell / samples
+    if not np.allclose(sizes, sizes[0], rtol=1e-3):
+        raise InputError(
+            f"{path} has pixels of {' × '.join(f'{size:.4g}' for size in sizes)} Å. "
+            "Resample it to the same size on every axis, or correct its header."
+        )
+    return float(f"{sizes[0]:.7g}")  # the header's float32 holds no more digits
 
 
 def _not_mrc(path: str | Path) -> str:

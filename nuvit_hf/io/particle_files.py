@@ -1,0 +1,81 @@
+"""Choose the reader for a particle file."""
+
+from pathlib import Path
+
+from nuvit_hf.io.cryodrgn import read_bare_stack
+from nuvit_hf.io.cryosparc import is_passthrough, read_cryosparc
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.particles import Particles
+from nuvit_hf.io.relion import read_relion
+
+STACK_SUFFIXES = (".mrcs", ".mrc")
+PARTICLE_SUFFIXES = (".star", ".cs", *STACK_SUFFIXES)
+MAX_STAR_BYTES = 16 * 2**30  # about 40 million particles
+# In a folder, the first of these groups of patterns that matches anything decides.
+FOLDER_PATTERNS = (("particles.star",), ("run_data.star",), ("*.star", "*.cs"), ("*.mrcs",), ("*.mrc",))
+
+
+def read_particles(
+    path: str | Path,
+    *,
+    data_dir: str | Path | None = None,
+    poses: str | Path | None = None,
+    ctf: str | Path | None = None,
+    passthrough: str | Path | None = None,
+) -> Particles:
+    """Read the metadata of a set of particles. Images are read later, when they are asked for.
+
+    Args:
+        path: A RELION `.star`, a cryoSPARC `.cs`, an `.mrcs` or `.mrc` stack, or a folder that holds one of them.
+        data_dir: Where to look first for the stacks that the file names.
+        poses, ctf: cryoDRGN's pickles, for a bare stack. By default, `poses.pkl` and `ctf.pkl` beside it.
+        passthrough: The passthrough file of a `.cs`. By default, the one beside it that lists the same particles.
+    """
+    try:
+        return _read(Path(path).expanduser(), *map(_optional_path, (data_dir, poses, ctf, passthrough)))
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or path} cannot be read: {error.strerror}. Check the path and its permissions."
+        ) from error
+
+
+def _optional_path(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
+
+
+def _read(
+    path: Path, data_dir: Path | None, poses: Path | None, ctf: Path | None, passthrough: Path | None
+) -> Particles:
+    if path.is_dir():
+        path = _file_in_folder(path)
+    size, suffix = path.stat().st_size, path.suffix.lower()
+    if suffix not in PARTICLE_SUFFIXES:
+        raise InputError(f"{path} is not a particle file. Give one that ends in {', '.join(PARTICLE_SUFFIXES)}.")
+    if data_dir and not data_dir.is_dir():
+        raise InputError(f"--data-dir {data_dir} is not a folder. Give the project's folder or that of the stacks.")
+    if passthrough and suffix != ".cs":
+        raise InputError(f"--passthrough goes with a cryoSPARC .cs file, not with {path}. Leave it out.")
+    if suffix in STACK_SUFFIXES:
+        return read_bare_stack(path, poses, ctf)
+    if poses or ctf:
+        raise InputError(f"--poses and --ctf go with a bare stack, but {path} carries its own. Leave them out.")
+    if suffix == ".cs":
+        return read_cryosparc(path, data_dir, passthrough)
+    if size > MAX_STAR_BYTES:
+        raise InputError(
+            f"{path} has {size / 2**30:.0f} GiB, past the limit of {MAX_STAR_BYTES / 2**30:.0f} GiB. "
+            "Split it with relion_star_handler --split."
+        )
+    return read_relion(path, data_dir)
+
+
+def _file_in_folder(folder: Path) -> Path:
+    files = sorted(path for path in folder.glob("[!.]*") if path.is_file() and not is_passthrough(path))
+    for patterns in FOLDER_PATTERNS:
+        found = [path for path in files if any(Path(path.name.lower()).match(pattern) for pattern in patterns)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            listed = ", ".join(path.name for path in found[:8]) + (", ..." if len(found) > 8 else "")
+            raise InputError(f"{folder} holds {len(found)} particle files ({listed}). Name the one to read.")
+    raise InputError(f"{folder} holds no particle file. Give one that ends in {', '.join(PARTICLE_SUFFIXES)}.")

@@ -1,0 +1,104 @@
+"""Find the stacks that a particle file names, and read their images in blocks."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.mrc import open_mrc
+
+MAX_BOX_SIZE = 2048
+BLOCK_BYTES = 2**23
+
+
+def number_stacks(paths: Sequence[str] | np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Return the distinct stack paths, less cryoSPARC's `>`, and the `(N,)` position of each row's among them."""
+    written = paths.tolist() if isinstance(paths, np.ndarray) else paths
+    names: dict[str, int] = {}
+    numbers = {
+        path: names.setdefault(os.fsdecode(path).removeprefix(">"), len(names)) for path in dict.fromkeys(written)
+    }
+    return list(names), np.fromiter(map(numbers.__getitem__, written), dtype=np.intp, count=len(written))
+
+
+class Stacks:
+    """The stacks `names`, as written in the particle file `path`. No file stays open between calls."""
+
+    def __init__(self, path: Path, names: list[str], data_dir: Path | None) -> None:
+        self.path, self.names = path, names
+        self._data_dir = data_dir and data_dir.absolute()
+        # RELION and cryoSPARC write paths from the project's folder, which lies somewhere above the file.
+        self._folder = path.parent.resolve()
+        self._roots = [
+            self._folder,
+            *self._folder.parents,
+            *path.absolute().parents,
+            *path.resolve().parents,
+            Path.cwd(),
+        ]
+        self._found: dict[int, Path] = {}
+        self._shapes: dict[int, tuple[int, int]] = {}
+
+    def locate(self, stack: int) -> Path:
+        """Return the file of stack number `stack`."""
+        if stack not in self._found:
+            tried = []
+            for candidate in self._candidates(Path(self.names[stack])):
+                if os.access(candidate, os.F_OK) and candidate.is_file():
+                    self._found[stack] = candidate
+                    break
+                tried.append(f"{candidate} (a broken link)" if os.path.lexists(candidate) else str(candidate))
+            else:
+                raise InputError(
+                    f"The stack {self.names[stack]} was not found. Pass --data-dir with the project's folder or the "
+                    "folder of the stacks. Tried:\n  " + "\n  ".join(dict.fromkeys(tried))
+                )
+        return self._found[stack]
+
+    def shape(self, stack: int) -> tuple[int, int]:
+        """Return the number of images in a stack and their box size, having checked that the file is whole."""
+        if stack not in self._shapes:
+            path = self.locate(stack)
+            with open_mrc(path) as mrc:
+                height, width = mrc.data.shape[-2:]
+                count = mrc.data.size // (height * width)
+            if height != width or not 2 <= width <= MAX_BOX_SIZE:
+                raise InputError(
+                    f"{path} holds images of {width} × {height} pixels, but particles are square, with a box of 2 to "
+                    f"{MAX_BOX_SIZE}. Give extracted particles, not micrographs."
+                )
+            self._shapes[stack] = count, width
+        return self._shapes[stack]
+
+    def read_blocks(self, stack: int, indices: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield a slice of `(n,)` image `indices` (from 0) and its `(m, D, D)` float32 images, until all are read."""
+        path, (_, box_size) = self.locate(stack), self.shape(stack)
+        step = max(1, BLOCK_BYTES // (4 * box_size**2))
+        for start in range(0, len(indices), step):
+            block = slice(start, start + step)
+            with open_mrc(path) as mrc:  # mapped anew for each block, so that the pages read do not add up
+                images = np.asarray(mrc.data.reshape(-1, box_size, box_size)[indices[block]], dtype=np.float32)
+            yield block, images
+
+    def _candidates(self, name: Path) -> Iterator[Path]:
+        if self._data_dir:
+            if not name.is_absolute():
+                yield self._data_dir / name
+            yield from (self._data_dir / tail for tail in self._own_tails(name))
+        yield from (root / name for root in self._roots)
+        yield from (self._folder / tail for tail in self._own_tails(name))
+
+    def _own_tails(self, name: Path) -> Iterator[Path]:
+        """Yield `name` less more and more of its leading folders, while no other stack's path ends the same way."""
+        for start in range(1, len(name.parts)):
+            if self._tail_counts[name.parts[start:]] == 1:
+                yield Path(*name.parts[start:])
+
+    @cached_property
+    def _tail_counts(self) -> Counter[tuple[str, ...]]:
+        paths = {Path(name).parts for name in self.names}
+        return Counter(parts[start:] for parts in paths for start in range(len(parts)))

@@ -1,0 +1,115 @@
+"""The syntax of STAR files: blocks of named columns.
+
+Rows go straight to pandas' C parser. `starfile` ends in the same parser, but first walks every line in Python,
+which takes most of its time on a large file.
+"""
+
+import codecs
+import io
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from nuvit_hf.io.errors import InputError, needs_extra
+
+Table = dict[str, np.ndarray]
+
+# Each pattern starts with a literal character, which lets `re` skip through hundreds of megabytes of rows.
+_BLOCK = re.compile(rb"\n[ \t]*(?i:data_)(\S*)[ \t\r]*(?:#.*)?(?=\n|\Z)")
+_QUOTE_OR_COMMENT = re.compile(rb"""("(?<!\S").*?"(?!\S))|'(?<!\S')(.*?)'(?!\S)|#(?<!\S#).*""")
+_FILLER = rb"(?:\s|#.*)*+"
+_LOOP = re.compile(_FILLER + rb"(?i:loop_)")
+_LABEL = re.compile(_FILLER + rb"_(\S+)")
+_PAIR = re.compile(_FILLER + rb"""_(\S+)[ \t]+("[^"\n]*"|'[^'\n]*'|\S+)""")
+_VALUE = re.compile(rb'"[^"]*"|\S+')
+
+
+def read_star(path: Path) -> dict[str, Table]:
+    """Return each block's columns by the block's name in lower case. A block of `_name value` pairs has one row.
+
+    A column is int64 or float64 where all its values are numbers, and holds Python objects otherwise.
+    """
+    content = b"\n" + path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    headings = list(_BLOCK.finditer(content))
+    if not headings:
+        raise InputError(f"{path} is not a STAR file: no line starts with data_. Give RELION's plain-text .star file.")
+    blocks: dict[str, Table] = {}
+    for heading, end in zip(headings, [heading.start() for heading in headings[1:]] + [len(content)], strict=True):
+        name = heading[1].decode(errors="replace").lower()
+        if name in blocks:
+            raise InputError(f"{path} has two blocks named data_{name}. Merge STAR files with relion_star_handler.")
+        blocks[name] = _read_block(content, heading.end(), end, f"{path}, block data_{name}")
+    return blocks
+
+
+def _read_block(content: bytes, position: int, end: int, where: str) -> Table:
+    labels, values = [], []
+    while pair := _PAIR.match(content, position, end):
+        labels.append(pair[1])
+        values.append(pair[2])
+        position = pair.end()
+    if loop := _LOOP.match(content, position, end):
+        labels, position = [], loop.end()
+        while label := _LABEL.match(content, position, end):
+            labels.append(label[1])
+            position = label.end()
+    names = [label.decode(errors="replace") for label in labels]
+    lowered = [name.lower() for name in names]
+    if repeated := [name for name in names if lowered.count(name.lower()) > 1]:
+        raise InputError(f"{where} lists the column {repeated[0]} twice. Remove or rename one of them.")
+    if not names:
+        return {}
+
+    rows = content[position:end] if loop else b" ".join(values)
+    if any(mark in rows for mark in (b"'", b"#")):
+        rows = _QUOTE_OR_COMMENT.sub(_plain_spelling, rows)
+    columns = _parse_rows(rows, len(names)) or _parse_rows(_one_row_per_line(rows, len(names), where), len(names))
+    if columns is None:
+        raise InputError(f"{where} has a quotation mark that is never closed. Close or remove it.")
+    return dict(zip(names, columns, strict=True))
+
+
+def _plain_spelling(match: re.Match[bytes]) -> bytes:
+    """Keep a double-quoted value, double the quotes of a single-quoted one, and drop a comment."""
+    return match[1] or (b"" if match[2] is None else b'"' + match[2].replace(b'"', b'""') + b'"')
+
+
+def _parse_rows(rows: bytes, width: int) -> list[np.ndarray] | None:
+    """Return the columns, or None unless each line holds exactly `width` values."""
+    with needs_extra("cryoem"):
+        import pandas as pd
+
+    if not rows or rows.isspace():
+        return [np.empty(0)] * width
+    try:
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(io.BytesIO(rows), sep=r"\s+", header=None, na_filter=False, encoding_errors="replace")
+    except pd.errors.ParserError:
+        return None
+    columns = [frame[label].to_numpy() for label in frame]
+    padded = columns[-1].dtype == object and (columns[-1] == "").any() and b'""' not in rows
+    return columns if len(columns) == width and not padded else None
+
+
+def _one_row_per_line(rows: bytes, width: int, where: str) -> bytes:
+    """Join rows that run over several lines, and name the first row that has too few or too many values."""
+    lines: list[bytes] = []
+    pending: list[bytes] = []
+    for line in rows.splitlines():
+        values = _VALUE.findall(line)
+        if len(pending) + len(values) > width:
+            pending = pending or values
+            break
+        pending += values
+        if len(pending) == width:
+            lines.append(b" ".join(pending))
+            pending = []
+    if pending:
+        raise InputError(
+            f"{where}, row {len(lines) + 1} (starting '{pending[0].decode(errors='replace')[:60]}') has "
+            f"{len(pending)} values for {width} columns. If the file was cut short, copy it again; "
+            "otherwise correct the row, and put quotes around values that contain spaces."
+        )
+    return b"\n".join(lines)
