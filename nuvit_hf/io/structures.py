@@ -9,8 +9,11 @@ import numpy as np
 
 from nuvit_hf.io.errors import InputError, needs_extra
 
-MODEL_SUFFIXES = (".pdb", ".ent", ".cif", ".mmcif")
+PDB_SUFFIXES = (".pdb", ".ent")
+MODEL_SUFFIXES = (*PDB_SUFFIXES, ".cif", ".mmcif")
+PDB_COLUMNS = 78  # Older files number their lines where the charge now goes.
 MAP_SUFFIXES = (".mrc", ".map")
+HEAVIEST_TABULATED = 98  # The scattering factors stop at californium.
 SELECTION_TERM = re.compile(r"(?P<chain>\w+)(?::(?P<first>-?\d+)(?:-(?P<last>-?\d+))?)?")
 
 
@@ -62,8 +65,8 @@ def find_structures(paths: Sequence[Path]) -> list[Path]:
         found = [file for file in candidates if _suffix(file) in suffixes]
         if not found:
             raise InputError(
-                f"{path} is not a structure or a folder of them. Names must end in {', '.join(suffixes)}, "
-                "with or without .gz."
+                f"{path} is not a structure or a folder of them. Names must end in {', '.join(suffixes)}. "
+                "Atomic models may be gzipped."
             )
         files += found
     return files
@@ -75,7 +78,10 @@ def read_atoms(path: Path) -> Atoms:
         import gemmi
 
     try:
-        structure = gemmi.read_structure(str(path))
+        if _suffix(path) in PDB_SUFFIXES:
+            structure = gemmi.read_pdb(str(path), max_line_length=PDB_COLUMNS)
+        else:
+            structure = gemmi.read_structure(str(path))
     except (OSError, RuntimeError, ValueError, IndexError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{path} cannot be read as PDB or mmCIF ({cause}). Download or export it again.") from error
@@ -94,7 +100,7 @@ def read_atoms(path: Path) -> Atoms:
     positions, atomic_numbers, chains, residues, names = (np.array(column) for column in zip(*rows, strict=True))
     if not np.isfinite(positions).all():
         raise InputError(f"{path} has atoms whose coordinates are not numbers. Remove them, or export it again.")
-    elements, element_of_atom = np.unique(atomic_numbers, return_inverse=True)
+    elements, element_of_atom = np.unique(atomic_numbers.clip(max=HEAVIEST_TABULATED), return_inverse=True)
     scattering = np.array([gemmi.Element(int(number)).c4322.calculate_sf(0) for number in elements])
     return Atoms(path, positions, scattering[element_of_atom], chains, residues, names)
 

@@ -75,7 +75,7 @@ class Microscope:
         power = (1 + (radius / field_of_view / NOISE_KNEE) ** 2) ** (-noise_colour / 2)
         self.mean_noise_power = float(power.mean())  # relative to that at zero frequency
         self._noise_filter = np.sqrt(power[half] / self.mean_noise_power).astype(np.float32)
-        self._nufft = finufft.Plan(2, (box_size,) * 3, isign=-1, eps=1e-3, dtype="complex64", upsampfac=1.25)
+        self._nufft = finufft.Plan(2, (box_size,) * 3, isign=-1, eps=4e-3, dtype="complex64", upsampfac=1.25)
 
     def clean_images(self, volume: np.ndarray, exposures: Exposures) -> np.ndarray:
         """Project a `(D, D, D)` volume, indexed [z, y, x], up to the Nyquist frequency."""

@@ -59,7 +59,9 @@ def simulate_particles(
         import starfile  # noqa: F401  It is used last, and its absence should not cost the whole run.
     named = [structures] if isinstance(structures, str | Path) else structures
     files = find_structures([Path(path) for path in named])
-    junk_file = find_structures([Path(junk_structure)])[0] if junk_structure else None
+    junk_file = Path(junk_structure) if junk_structure else None
+    if junk_file and find_structures([junk_file]) != [junk_file]:
+        raise InputError(f"{junk_file} is a folder. Name one file as --junk-structure.")
     specimen = prepare_specimen(files, junk_file, settings)
     if settings.junk and not junk_file:
         logger.warning("Without --junk-structure, the junk is half empty boxes and half wrong poses.")
