@@ -1,1 +1,25 @@
-"""NUViT: a vision transformer for data that lives in Fourier space."""
+"""NUViT: a vision transformer for data that lives in Fourier space.
+
+Importing this package registers its models with transformers' Auto classes, and its pipeline. Each is registered
+when transformers itself is first imported, so that commands and readers that need no model start at once.
+"""
+
+from importlib import import_module
+
+import lazy_loader
+import wrapt
+
+__version__ = "0.1.0"
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "models.configuration_nuvit": ["NUViTConfig"],
+        "models.grids": ["polar_grid"],
+        "models.image_processing_nuvit": ["NUViTImageProcessor"],
+        "models.modeling_nuvit": ["NUViTForImageClassification", "NUViTModel"],
+        "models.nufft": ["NUFFT"],
+    },
+)
+
+wrapt.register_post_import_hook(lambda _: import_module("nuvit_hf.models.registration"), "transformers")
+wrapt.register_post_import_hook(lambda _: import_module("nuvit_hf.workflows.pipeline"), "transformers.pipelines")

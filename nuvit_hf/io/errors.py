@@ -8,6 +8,11 @@ class InputError(ValueError):
     """Something is wrong with a user's file or option. The message names it, the cause and the fix."""
 
 
+def first_line(error: BaseException) -> str:
+    """Return the gist of a library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Wrap the import of an optional package, so that its absence names the install command."""

@@ -1,0 +1,55 @@
+"""`nuvit train`, `evaluate` and `predict`."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nuvit_hf import workflows
+from nuvit_hf.io.spreadsheet import as_text
+
+Data = Annotated[str, Argument(help="A Hub name, parquet files, or a folder of class folders.")]
+Model = Annotated[str, Argument(help="A run folder, a saved model's folder, or a Hub name.")]
+LabelColumn = Annotated[str | None, Option(help="The column that holds the classes.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def train(
+    data: Data,
+    out: Annotated[Path, Option(help="The run folder. The same command again resumes it.")],
+    recipe: Annotated[Path | None, Option(help="A YAML file of settings that replace the defaults.")] = None,
+    label_column: LabelColumn = None,
+    group_by: Annotated[str | None, Option(help="A column whose groups each stay in one split, or 'none'.")] = None,
+    seed: Annotated[int | None, Option(help="Seeds the weights, the split and the batches.")] = None,
+) -> None:
+    """Train a classifier and write its report."""
+    results = workflows.train(data, out, recipe, label_column=label_column, group_by=group_by, seed=seed)
+    for split, scores in results.items():
+        print(f"{split.capitalize()} accuracy: {scores['accuracy']:.2%}")
+    print(f"Model: {out}\nReport: {out / 'report.html'}")
+
+
+def evaluate(model: Model, data: Data, label_column: LabelColumn = None, as_json: AsJson = False) -> None:
+    """Score a model on the test split of DATA, or on whatever of it the model was not trained on."""
+    scores = workflows.evaluate(model, data, label_column=label_column)
+    lines = (f"{name:<18} {value:{'.4f' if isinstance(value, float) else ''}}" for name, value in scores.items())
+    print(json.dumps(scores) if as_json else "\n".join(lines))
+
+
+def predict(
+    model: Model,
+    files: Annotated[list[Path], Argument(help="Files, or folders to search for images.")],
+    top_k: Annotated[int, Option(help="How many classes to list for each.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Print each file's class and its probability, as CSV."""
+    answers = workflows.predict(model, files, top_k=top_k)
+    if as_json:
+        print(json.dumps(answers))
+        return
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["file", "label", "score"])
+    writer.writerows([as_text(row["file"]), as_text(row["label"]), f"{row['score']:.4f}"] for row in answers)

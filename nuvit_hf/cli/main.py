@@ -1,0 +1,51 @@
+"""The `nuvit` command."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from nuvit_hf import __version__
+from nuvit_hf.cli import classification, simulate_lattices, simulate_particles
+from nuvit_hf.io.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(classification.train)
+app.command()(classification.evaluate)
+app.command()(classification.predict)
+
+simulate = typer.Typer(no_args_is_help=True, help="Make simulated data to train on.")
+simulate.command()(simulate_lattices.lattices)
+simulate.command()(simulate_particles.particles)
+app.add_typer(simulate, name="simulate")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """NUViT: a vision transformer for data that lives in Fourier space."""
+
+
+def main() -> None:
+    """Run a command. Results go to standard output; progress and errors go to standard error."""
+    for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(name, "1")
+    os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "10")  # keeps log files short
+    logger = logging.getLogger("nuvit_hf")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        app()
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space, then try again.")

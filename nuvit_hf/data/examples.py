@@ -1,0 +1,116 @@
+"""Labelled examples, whatever kind of file they come from, and how they are split."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+
+Rows = NDArray[np.int64]
+Arrays = dict[str, NDArray[Any]]
+MAX_CLASSES = 50_000
+
+
+class Survey(NamedTuple):
+    """What a sample of the data looks like. `side` is the median side in pixels."""
+
+    kind: str
+    side: int
+    num_channels: int
+    value_scale: str
+    is_complex: bool
+
+
+class Source(Protocol):
+    """Items that are read on demand, by row."""
+
+    def __len__(self) -> int: ...
+
+    def names(self, rows: Iterable[int]) -> list[str]:
+        """Say where the items are, for errors, predictions and reports."""
+
+    def digest(self, rows: Rows) -> bytes:
+        """Hash the items' contents."""
+
+    def survey(self, rows: Rows) -> Survey:
+        """Look at the items, to choose default settings."""
+
+    def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
+        """Set the processor's normalisation from the items."""
+
+    def inputs(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[Arrays]:
+        """Yield the model's inputs, a chunk of rows at a time and in order."""
+
+    def pictures(self, rows: Rows, processor: NUViTImageProcessor) -> NDArray[np.float32]:
+        """Return `(n, C, H, W)` images to show."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some rows of a source. `labels` index `classes`; rows with equal `groups` must stay in one split."""
+
+    source: Source
+    rows: Rows
+    labels: NDArray[np.int64]
+    classes: tuple[str, ...]
+    groups: NDArray[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, keep: NDArray[Any]) -> "Examples":
+        """Keep the examples at these positions, or under this mask."""
+        groups = None if self.groups is None else self.groups[keep]
+        return replace(self, rows=self.rows[keep], labels=self.labels[keep], groups=groups)
+
+    def sample(self, count: int) -> Rows:
+        """Return the source rows of at most `count` examples, the same each time."""
+        return np.sort(np.random.default_rng(0).choice(self.rows, min(count, len(self)), replace=False))
+
+    def relabel(self, classes: tuple[str, ...], owner: str) -> "Examples":
+        """Number the labels as `classes` does, matching by name. `owner` says whose classes they are."""
+        numbers = {name.casefold(): number for number, name in enumerate(classes)}
+        numbers |= {name: number for number, name in enumerate(classes)}
+        labels = np.array([numbers.get(name, numbers.get(name.casefold(), -1)) for name in self.classes])[self.labels]
+        if (labels < 0).any():
+            first = int(labels.argmin())
+            item, unknown = self.source.names([self.rows[first]])[0], self.classes[self.labels[first]]
+            raise InputError(
+                f"{item} has the class {unknown!r}, which is not among those of {owner} ({abbreviate(classes)}). "
+                "Rename the class, or remove its examples."
+            )
+        return replace(self, labels=labels, classes=classes)
+
+    def fingerprint(self) -> str:
+        """Identify the data by all of its labels and groups and a sample of its contents, wherever it is kept."""
+        digest = hashlib.sha256(repr(self.classes).encode() + self.labels.tobytes())
+        if self.groups is not None:
+            digest.update(np.unique(self.groups, return_inverse=True)[1].tobytes())
+        digest.update(self.source.digest(self.sample(256)))
+        return digest.hexdigest()[:16]
+
+
+def abbreviate(names: Iterable[str], limit: int = 12) -> str:
+    """List the first few names."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (", ..." if len(names) > limit else "")
+
+
+def natural_order(name: str) -> list[Any]:
+    """A sort key that puts "class 2" before "class 10"."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def encode_labels(values: NDArray[Any]) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+    """Turn `(N,)` names or whole numbers into class numbers, and the classes' names in natural order."""
+    if values.dtype.kind == "f" and (values == values.round()).all():
+        values = values.astype(np.int64)
+    names, labels = np.unique(np.char.strip(values.astype(str)), return_inverse=True)
+    order = sorted(range(len(names)), key=lambda index: natural_order(names[index]))
+    return np.argsort(order)[labels], tuple(names[order].tolist())

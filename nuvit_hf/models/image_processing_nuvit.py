@@ -1,0 +1,127 @@
+"""The image processor: pictures or arrays in, sampled spectra out."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
+
+from .configuration_nuvit import NUViTConfig
+from .grids import Grid, check_grid
+from .pixel_arrays import VALUE_SCALES, channels_first, full_scale
+from .transform import conform, sample_spectrum
+
+_FROM_CONFIG = ("num_channels", "token_kind", "grid_kind", "num_shells", "num_angles", "max_frequency", "full_turn")
+_PER_CALL = ("num_shells", "num_angles", "image_mean", "image_std", "do_rescale", "do_normalize", "value_scale")
+
+
+class NUViTImageProcessor(BaseImageProcessor):
+    """Rescale, resize and normalise images, then sample their spectra. Build one with `from_config`.
+
+    Args:
+        size: The model's `image_size`, as an int or `{"height": n, "width": n}`. Other shapes are stretched to it.
+        image_mean, image_std: One value, or one per channel, in the units that rescaling gives.
+        value_scale: How stored values are rescaled; see `pixel_arrays.full_scale`.
+        do_rescale, do_normalize: Turn those steps off for images that have had them.
+
+    The other arguments are `NUViTConfig`'s.
+    """
+
+    model_input_names = ["pixel_values", "grid"]
+
+    def __init__(
+        self,
+        size: int | dict[str, int] = 128,
+        num_channels: int = 1,
+        token_kind: str = "spectral",
+        grid_kind: str = "polar",
+        num_shells: int = 128,
+        num_angles: int = 128,
+        max_frequency: float = 1.0,
+        full_turn: bool = False,
+        nufft_backend: str = "auto",
+        image_mean: float | Sequence[float] = 0.5,
+        image_std: float | Sequence[float] = 0.5,
+        value_scale: str = "by_type",
+        do_rescale: bool = True,
+        do_normalize: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.size = {"height": size, "width": size} if isinstance(size, int) else dict(size)
+        self.num_channels = num_channels
+        self.token_kind = token_kind
+        self.grid_kind = grid_kind
+        self.num_shells = num_shells
+        self.num_angles = num_angles
+        self.max_frequency = max_frequency
+        self.full_turn = full_turn
+        self.nufft_backend = nufft_backend
+        self.image_mean = np.broadcast_to(np.asarray(image_mean, float), num_channels).tolist()
+        self.image_std = np.broadcast_to(np.asarray(image_std, float), num_channels).tolist()
+        self.value_scale = value_scale
+        self.do_rescale = do_rescale
+        self.do_normalize = do_normalize
+        self._check()
+
+    @classmethod
+    def from_config(cls, config: NUViTConfig, **kwargs: Any) -> "NUViTImageProcessor":
+        """Build the processor that feeds a model with this config. `kwargs` set the rest, such as `image_mean`."""
+        shared = {name: getattr(config, name) for name in _FROM_CONFIG}
+        return cls(**{"size": config.image_size, "nufft_backend": config.nufft_backend, **shared, **kwargs})
+
+    @property
+    def grid(self) -> Grid:
+        """Where this processor samples the spectrum."""
+        size = self.size["height"]
+        return Grid(self.grid_kind, self.num_shells, self.num_angles, self.max_frequency, self.full_turn, size)
+
+    def _check(self) -> None:
+        check_grid(self.num_shells, self.num_angles, self.max_frequency)
+        if set(self.size) != {"height", "width"} or self.size["height"] != self.size["width"]:
+            raise ValueError(f"size is {self.size}, but must be one number, or an equal height and width.")
+        if self.value_scale not in VALUE_SCALES:
+            raise ValueError(f"value_scale is {self.value_scale!r}, but must be one of {', '.join(VALUE_SCALES)}.")
+
+    def prepare_image(self, image: Any) -> torch.Tensor:
+        """Return one image as `(num_channels, size, size)`, rescaled but not yet normalised."""
+        array = channels_first(image, self.num_channels)
+        if array.dtype.kind in "fc" and not np.isfinite(array).all():
+            raise ValueError("The image has NaN or infinite pixels. Replace them, for example with numpy.nan_to_num.")
+        values = array.astype(np.complex64 if array.dtype.kind == "c" else np.float32, order="C")
+        if self.do_rescale:
+            values /= full_scale(array, self.value_scale)
+        return conform(torch.from_numpy(values)[None], self.num_channels, self.size["height"])[0]
+
+    def normalize_images(self, images: torch.Tensor) -> torch.Tensor:
+        """Normalise `(B, num_channels, H, W)` prepared images. The model takes the result as `pixel_values` too."""
+        if not self.do_normalize:
+            return images
+        mean, std = (torch.tensor(values).reshape(-1, 1, 1) for values in (self.image_mean, self.image_std))
+        return (images - mean) / std
+
+    def preprocess(self, images: Any, return_tensors: str | None = None, **overrides: Any) -> BatchFeature:
+        """Process a PIL image, array or tensor, a list of them, or a batch of shape `(B, C, H, W)` or `(B, H, W, C)`.
+
+        Args:
+            overrides: Settings for this call alone. `num_shells` and `num_angles` choose another grid resolution.
+        Returns:
+            `pixel_values` of shape `(B, C, shells, angles, 2)`, and `grid`, `(B, 4)`, which the model checks.
+            For pixel tokens, `pixel_values` alone, of shape `(B, C, size, size)`.
+        """
+        if unknown := sorted(set(overrides) - set(_PER_CALL)):
+            raise ValueError(f"{', '.join(unknown)} cannot be set for one call. These can: {', '.join(_PER_CALL)}.")
+        processor = copy(self)
+        vars(processor).update({name: value for name, value in overrides.items() if value is not None})
+        processor._check()
+        if not isinstance(images, list | tuple) and getattr(images, "ndim", 0) != 4:
+            images = [images]
+        prepared = [processor.prepare_image(image) for image in images]
+        batch = processor.normalize_images(torch.stack(prepared))
+        data = {"pixel_values": batch}
+        if self.token_kind != "pixels":
+            data["pixel_values"] = sample_spectrum(batch, processor.grid, self.nufft_backend)
+            data["grid"] = torch.tensor(processor.grid.descriptor()).repeat(len(batch), 1)
+        return BatchFeature(data, tensor_type=return_tensors)

@@ -1,0 +1,116 @@
+"""NUViT as transformers models."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import initialization
+from transformers.modeling_outputs import BaseModelOutputWithPooling, ImageClassifierOutput
+from transformers.modeling_utils import PreTrainedModel
+from transformers.utils.generic import can_return_tuple
+
+from .configuration_nuvit import NUViTConfig
+from .embeddings import FourierPositions, NUViTEmbeddings
+from .encoder import NUViTLayer
+
+
+class NUViTPreTrainedModel(PreTrainedModel):
+    config: NUViTConfig
+    base_model_prefix = "nuvit"
+    main_input_name = "pixel_values"
+    input_modalities = ("image",)
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = False  # the losses are means, so Trainer must divide by the accumulation steps
+    _no_split_modules = ["NUViTEmbeddings", "NUViTLayer"]
+    _supports_sdpa = True
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, FourierPositions):
+            initialization.normal_(module.frequencies, std=self.config.position_bandwidth)
+        elif isinstance(module, NUViTEmbeddings) and module.cls_token is not None:
+            initialization.normal_(module.cls_token, std=self.config.initializer_range)
+
+
+class NUViTModel(NUViTPreTrainedModel):
+    """The encoder, with no head."""
+
+    def __init__(self, config: NUViTConfig) -> None:
+        config.check()
+        super().__init__(config)
+        self.embeddings = NUViTEmbeddings(config)
+        self.layers = nn.ModuleList(NUViTLayer(config) for _ in range(config.num_hidden_layers))
+        self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embeddings
+
+    @can_return_tuple
+    def forward(
+        self,
+        pixel_values: torch.Tensor,
+        grid: torch.Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPooling:
+        """Encode a batch. `pooler_output` is the CLS token or the tokens' mean, as `config.pooling` says.
+
+        Args:
+            pixel_values: The processor's spectra, `(B, C, shells, angles, 2)` at any resolution of the config's grid.
+                Or normalised images, `(B, C, H, W)`, which go through the processor's own transform here.
+            grid: The processor's `(B, 4)` description of its grid, checked when given.
+        """
+        keep_weights = self.config.output_attentions if output_attentions is None else output_attentions
+        keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        tokens = self.embeddings(pixel_values, grid)
+        states, attentions = [], []
+        for layer in self.layers:
+            if keep_states:
+                states.append(tokens)
+            tokens, weights = layer(tokens, keep_weights)
+            if keep_weights:
+                attentions.append(weights)
+        normalised = self.layernorm(tokens)
+        return BaseModelOutputWithPooling(
+            last_hidden_state=normalised,
+            pooler_output=normalised[:, 0] if self.config.pooling == "cls" else normalised.mean(1),
+            hidden_states=(*states, tokens) if keep_states else None,
+            attentions=tuple(attentions) if keep_weights else None,
+        )
+
+
+class NUViTForImageClassification(NUViTPreTrainedModel):
+    """The encoder with a linear head, for single-label, multi-label or regression targets."""
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.nuvit = NUViTModel(config)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels) if config.num_labels else nn.Identity()
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        pixel_values: torch.Tensor,
+        labels: torch.Tensor | None = None,
+        grid: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> ImageClassifierOutput:
+        """Classify a batch; the inputs are those of `NUViTModel.forward`.
+
+        Args:
+            labels: `(B,)` class numbers, `(B, num_labels)` floats for several labels at once, or regression targets.
+                `config.problem_type` chooses the loss; left unset, it follows from the labels, as in ViT.
+        """
+        outputs = self.nuvit(pixel_values, grid=grid, return_dict=True, **kwargs)
+        logits = self.classifier(outputs.pooler_output)
+        return ImageClassifierOutput(
+            loss=None if labels is None else self.loss_function(labels, logits, self.config),
+            logits=logits,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )

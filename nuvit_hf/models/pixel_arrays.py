@@ -1,0 +1,74 @@
+"""Pictures and arrays as users hold them, brought to one layout and one scale."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+VALUE_SCALES = ("by_type", "8_bit", "as_stored")
+_OVERSHOOT = 1.25  # filters such as Lanczos resampling leave a picture's range by a little
+
+
+def channels_first(image: Image.Image | NDArray[Any] | torch.Tensor, num_channels: int) -> NDArray[Any]:
+    """Return one image as a `(C, H, W)` array of its own type, without any alpha channel."""
+    if isinstance(image, Image.Image):
+        if image.mode not in ("L", "RGB", "F") and not image.mode.startswith("I"):
+            image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    is_tensor = isinstance(image, torch.Tensor)
+    if isinstance(image, torch.Tensor):
+        image = (image.float() if image.dtype == torch.bfloat16 else image).numpy(force=True)
+    array = np.asarray(image)
+    if array.dtype.kind not in "buifc" or array.size == 0:
+        raise ValueError(f"An image must be an array of numbers, but this has type {array.dtype}, shape {array.shape}.")
+    if array.ndim == 2:
+        return array[None]
+    if array.ndim == 3:
+        first, last = array.shape[0] in (1, 3, num_channels), array.shape[2] in (1, 2, 3, 4, num_channels)
+        if first and (is_tensor or not last):
+            return array
+        if last:
+            has_alpha = array.shape[2] in (2, 4) and array.shape[2] != num_channels
+            return array[..., : -1 if has_alpha else None].transpose(2, 0, 1)
+    raise ValueError(
+        f"An array of shape {array.shape} is not one image: that is (H, W), (H, W, C) or (C, H, W). "
+        "Split a stack or volume into its slices."
+    )
+
+
+def is_8_bit(array: NDArray[Any]) -> bool:
+    """Tell whether an image is an ordinary picture rather than a measurement with a range of its own."""
+    return array.dtype in (np.uint8, np.bool_)
+
+
+def full_scale(array: NDArray[Any], value_scale: str) -> float:
+    """Return the number that an image is divided by, under one of `VALUE_SCALES`.
+
+    "by_type" maps unsigned 8-bit and 16-bit integers to [0, 1] and leaves the rest alone. "8_bit", for models
+    trained on pictures, also takes a picture held in a wider type. "as_stored" is for models trained on measurements.
+    """
+    if value_scale == "as_stored":
+        if is_8_bit(array):
+            raise ValueError(
+                "This image is 8-bit, but the model takes 16-bit or float values as they are stored. Give it the "
+                "original data. The stock image-classification pipeline clips files to 8 bits: use "
+                "pipeline('nuvit-classification')."
+            )
+        return 1.0
+    if array.dtype == np.bool_:
+        return 1.0
+    unsigned = array.dtype.kind == "u" and array.dtype.itemsize <= 2
+    if value_scale == "by_type" or array.dtype == np.uint8:
+        return float(np.iinfo(array.dtype).max) if unsigned else 1.0
+    low, high = array.real.min(), array.real.max()
+    for top in (1.0, 255.0) if array.dtype.kind == "f" else (255.0,):
+        if (1 - _OVERSHOOT) * top <= low and high <= _OVERSHOOT * top:
+            return top
+    if unsigned:
+        return 65535.0
+    raise ValueError(
+        f"This {array.dtype} image has values from {low:g} to {high:g}, but the model takes 8-bit pictures. "
+        "Scale it to between 0 and 1, or 0 and 255."
+    )

@@ -1,0 +1,39 @@
+"""From normalised images to `pixel_values`. The processor and the model both call this, so their routes agree."""
+
+import torch
+from torch.nn.functional import interpolate
+
+from .grids import Grid
+from .nufft import NUFFT
+from .tables import cached_tables
+
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, as in Pillow
+
+
+def conform(images: torch.Tensor, num_channels: int, image_size: int) -> torch.Tensor:
+    """Bring `(B, C, H, W)` images to `(B, num_channels, image_size, image_size)`, in float32 or complex64."""
+    if images.is_complex():
+        return torch.complex(*(conform(part, num_channels, image_size) for part in (images.real, images.imag)))
+    images, channels = images.float(), images.shape[1]
+    if (channels, num_channels) == (3, 1):
+        images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+    elif channels not in (1, num_channels):
+        raise ValueError(f"The image has {channels} channels, but the model takes {num_channels}, or a gray image.")
+    if images.shape[2:] != (image_size, image_size):
+        images = interpolate(images, (image_size, image_size), mode="bilinear", antialias=True)
+    return images.expand(-1, num_channels, -1, -1)
+
+
+@cached_tables
+def _nufft(grid: Grid, backend: str) -> NUFFT:
+    return NUFFT(grid.points(), (grid.image_size, grid.image_size), backend)
+
+
+def sample_spectrum(images: torch.Tensor, grid: Grid, backend: str) -> torch.Tensor:
+    """Transform `(B, C, size, size)` images to `(B, C, shells, angles, 2)` real and imaginary parts.
+
+    The values are divided by the image's side, so that white noise has the same power before and after.
+    """
+    if images.is_complex() and not grid.full_turn:
+        raise ValueError("A complex image needs the whole spectrum. Use a config with full_turn=True.")
+    return torch.view_as_real(_nufft(grid, backend)(images / grid.image_size))

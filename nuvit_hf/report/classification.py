@@ -1,0 +1,116 @@
+"""The report of a classification run."""
+
+import math
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import yaml
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from nuvit_hf.data.examples import Examples
+from nuvit_hf.models.grids import Grid
+from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+from nuvit_hf.report.page import Section, plot_style, render_page, score_table
+from nuvit_hf.report.plots import gallery, show_image, training_curves
+
+_MISTAKES = 12
+_NAMED_CLASSES = 30
+_MATRIX_SIDE = 500
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 18 else name[:17] + "…"
+
+
+def confusion_figure(truth: NDArray[np.int64], answers: NDArray[np.int64], classes: tuple[str, ...]) -> Figure:
+    """Draw how often each true class (a row) got each answer (a column). Very many classes share cells."""
+    side, extent = min(len(classes), _MATRIX_SIDE), (-0.5, len(classes) - 0.5)
+    counts = np.histogram2d(truth, answers, side, [extent, extent])[0]
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    figure = Figure(figsize=(6.5, 5.5))
+    axes = figure.subplots()
+    picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(*extent, *extent[::-1]))
+    figure.colorbar(picture, label="Share of the true class", shrink=0.8)
+    axes.set(xlabel="Predicted class", ylabel="True class")
+    if side <= _NAMED_CLASSES:
+        names = [_short(name) for name in classes]
+        axes.set_xticks(range(side), names, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(side), names)
+        for row, column in zip(*np.nonzero(counts), strict=True):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            size = min(9, 130 / side)
+            axes.text(column, row, f"{counts[row, column]:.0f}", ha="center", va="center", color=colour, size=size)
+    return figure
+
+
+def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
+    """Draw a `(C, size, size)` image, its spectrum, and the grid's points over that spectrum."""
+    figure = Figure(figsize=(9, 3.2))
+    left, *spectra = figure.subplots(1, 3)
+    show_image(left, image)
+    left.set_title("Image")
+    gray, side = image.mean(0), 4 * image.shape[-1]
+    amplitude = np.abs(np.fft.fftshift(np.fft.fft2(gray - gray.mean(), (side, side))))
+    for axes, title in zip(spectra, ("Log amplitude", "The grid"), strict=True):
+        axes.imshow(np.log(amplitude + 0.1 * np.median(amplitude) + 1e-30), cmap="magma", extent=(-1, 1, 1, -1))
+        axes.set(title=title, xlabel="kx / Nyquist", ylabel="ky / Nyquist", xticks=(-1, 0, 1), yticks=(-1, 0, 1))
+    points = grid.points()[:: math.ceil(grid.num_shells / 32), :: math.ceil(grid.num_angles / 64)] / math.pi
+    spectra[1].scatter(points[..., 1], points[..., 0], s=1.2, color="cyan", linewidths=0)
+    return figure
+
+
+def _mistakes(examples: Examples, logits: NDArray[np.float32], processor: NUViTImageProcessor) -> Section:
+    title, answers, confidence = "Worst mistakes", logits.argmax(1), softmax(logits, axis=1).max(1)
+    wrong = np.flatnonzero(answers != examples.labels)
+    worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:_MISTAKES]]
+    if not len(worst):
+        return Section(title, "The model made no mistake on the validation split.")
+    rows: list[list[Any]] = [
+        # The last parts of a path identify a file without saying where the data is kept.
+        [n, PurePath(*PurePath(name).parts[-2:]), examples.classes[true], examples.classes[answer], f"{sure:.0%}"]
+        for n, (name, true, answer, sure) in enumerate(
+            zip(
+                examples.source.names(examples.rows[worst]),
+                examples.labels[worst],
+                answers[worst],
+                confidence[worst],
+                strict=True,
+            ),
+            1,
+        )
+    ]
+    captions = [f"{n}. {_short(true)}\n→ {_short(answer)}" for n, _, true, answer, _ in rows]
+    return Section(
+        title,
+        "The wrong answers on the validation split that the model was surest of. Wrong labels often turn up here.",
+        [["#", "example", "true class", "answer", "confidence"], *rows],
+        gallery(examples.source.pictures(examples.rows[worst], processor), captions),
+    )
+
+
+@plot_style()
+def classification_report(
+    name: str, record: dict[str, Any], validation: Examples, logits: NDArray[np.float32], processor: NUViTImageProcessor
+) -> str:
+    """Return the HTML for a finished run's record and its `(N, classes)` logits on the validation split."""
+    counts = ", ".join(f"{split['count']:,} {split_name}" for split_name, split in record["data"].items())
+    confusion = confusion_figure(validation.labels, logits.argmax(1), validation.classes)
+    sections = [
+        Section("Scores", f"{counts} examples in {len(validation.classes)} classes.", score_table(record["results"])),
+        Section("Training curves", figure=training_curves(record["history"])),
+        Section("Confusion matrix", "On the validation split.", figure=confusion),
+        _mistakes(validation, logits, processor),
+    ]
+    if processor.token_kind != "pixels":
+        grid = processor.grid
+        text = f"The model reads the spectrum at {grid.num_shells} × {grid.num_angles} points of a {grid.kind} grid."
+        if grid.span < 2 * math.pi:
+            text += " A real image's spectrum is symmetric, so half of it is enough."
+        sample = validation.source.pictures(validation.rows[:1], processor)[0]
+        sections.append(Section("What the model sees", text, figure=grid_figure(sample, grid)))
+    sections.append(Section("Recipe", code=yaml.safe_dump(record["recipe"], sort_keys=False)))
+    sections.append(Section("Versions", ", ".join(f"{key} {value}" for key, value in record["versions"].items())))
+    return render_page(f"NUViT run: {name}", sections)

@@ -1,0 +1,54 @@
+"""Self-contained HTML pages. Every value is escaped, and every picture is inlined."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from io import BytesIO
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # class and file names are text, whatever dollar signs they hold
+    "figure.constrained_layout.use": True,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+class Section(NamedTuple):
+    """A heading, with any of a paragraph, a table (its first row is the header), a figure and a block of code."""
+
+    title: str
+    text: str = ""
+    table: Sequence[Sequence[object]] = ()
+    figure: Figure | None = None
+    code: str = ""
+
+
+@contextmanager
+def plot_style() -> Iterator[None]:
+    """Make and render figures inside this, as a context or a decorator."""
+    with matplotlib.rc_context(_STYLE):
+        yield
+
+
+def score_table(results: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
+    """Lay out scores with a row per split."""
+    names = list(next(iter(results.values())))
+    return [["split", *names], *([split, *(f"{row[name]:.4f}" for name in names)] for split, row in results.items())]
+
+
+def _inline(figure: Figure) -> str:
+    stream = BytesIO()
+    figure.savefig(stream, format="png", dpi=110)
+    return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()
+
+
+def render_page(title: str, sections: Sequence[Section]) -> str:
+    """Return the page's HTML."""
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("nuvit_hf.report", "."), autoescape=True)
+    return environment.get_template("page.html.jinja").render(title=title, sections=sections, inline=_inline)

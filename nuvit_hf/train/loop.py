@@ -1,0 +1,127 @@
+"""The one training loop: transformers' `Trainer`, with progress, checkpoints and resuming."""
+
+import logging
+import math
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_callback import PrinterCallback
+
+from nuvit_hf.data.batches import BatchedArrays, keep_batch
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.train.hardware import best_device, keep_freed_memory
+from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
+from nuvit_hf.train.recipe import Recipe
+
+CHECKPOINTS = "checkpoints"
+_COMPLETE = "complete"
+_LOGS_PER_CHECKPOINT = 10
+_CHECKPOINTS_PER_RUN = 10
+logger = logging.getLogger(__name__)
+
+
+class _Monitor(TrainerCallback):
+    """Show progress, stop on a loss that is not finite, and mark each checkpoint once it is whole."""
+
+    def __init__(self, train_set: BatchedArrays) -> None:
+        self.train_set = train_set
+        self.shown: dict[str, str] = {}
+        self.bar = tqdm(disable=True)
+
+    def on_train_begin(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar = tqdm(total=state.max_steps, initial=state.global_step, desc="Training", unit="step")
+
+    def on_epoch_begin(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
+        self.train_set.set_epoch(int(state.epoch or 0))
+
+    def on_step_end(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, args: TrainingArguments, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        if not all(math.isfinite(logs.get(name, 0)) for name in ("loss", "eval_loss")):
+            raise InputError(
+                f"The loss diverged at step {state.global_step}. Any good checkpoint is kept in {args.output_dir}. "
+                "Train again with a lower training.learning_rate in the recipe."
+            )
+        names = {"loss": "loss", "eval_accuracy": "validation"}
+        self.shown |= {shown: f"{logs[name]:.3f}" for name, shown in names.items() if name in logs}
+        self.bar.set_postfix(self.shown, refresh=False)
+
+    def on_save(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
+        Path(args.output_dir, f"checkpoint-{state.global_step}", _COMPLETE).touch()
+
+
+def _last_checkpoint(folder: Path) -> Path | None:
+    """Return the newest whole checkpoint, and remove any that a kill cut short."""
+    whole = {}
+    for path in folder.glob("checkpoint-*"):
+        if (path / _COMPLETE).exists():
+            whole[int(path.name.rpartition("-")[2])] = path
+        else:
+            shutil.rmtree(path)
+    if not whole:
+        return None
+    logger.info("Resuming from step %d", max(whole))
+    return whole[max(whole)]
+
+
+def fit(
+    model: PreTrainedModel,
+    train_set: BatchedArrays,
+    validation_set: BatchedArrays,
+    recipe: Recipe,
+    folder: Path,
+    score: Callable[[Any], dict[str, float]] | None = None,
+) -> list[dict[str, float]]:
+    """Train the model in place, from the last checkpoint in the run folder if there is one. Return `Trainer`'s log."""
+    keep_freed_memory()
+    schedule, device = recipe.training, best_device()
+    steps = math.ceil(schedule.epochs * math.ceil(len(train_set) / schedule.batch_size))
+    logging_steps = max(1, steps // (_CHECKPOINTS_PER_RUN * _LOGS_PER_CHECKPOINT))
+    checkpoint_steps = logging_steps * max(1, steps // (_CHECKPOINTS_PER_RUN * logging_steps))
+    arguments = TrainingArguments(
+        output_dir=str(folder / CHECKPOINTS),
+        max_steps=steps,
+        per_device_train_batch_size=schedule.batch_size,
+        per_device_eval_batch_size=schedule.batch_size,
+        label_smoothing_factor=schedule.label_smoothing,
+        bf16=schedule.precision == "bfloat16",
+        use_cpu=device.type == "cpu",
+        seed=recipe.seed,
+        max_grad_norm=0.0,
+        logging_steps=logging_steps,
+        logging_nan_inf_filter=False,
+        eval_strategy="steps",
+        eval_steps=checkpoint_steps,
+        save_steps=checkpoint_steps,
+        save_total_limit=2,
+        remove_unused_columns=False,
+        dataloader_pin_memory=device.type == "cuda",
+        disable_tqdm=True,
+        report_to="none",
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would multiply the recipe's batch size
+    optimizer, monitor = make_optimizer(model.to(arguments.device), schedule), _Monitor(train_set)
+    trainer = Trainer(
+        model,
+        arguments,
+        data_collator=keep_batch,
+        train_dataset=train_set,
+        eval_dataset=validation_set,
+        compute_metrics=score,
+        callbacks=[monitor],
+        optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),
+    )
+    trainer.remove_callback(PrinterCallback)
+    try:
+        trainer.train(resume_from_checkpoint=_last_checkpoint(folder / CHECKPOINTS))
+    finally:
+        monitor.bar.close()
+        if not any((folder / CHECKPOINTS).iterdir()):
+            (folder / CHECKPOINTS).rmdir()
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()  # later scores are float32, as users' are
+    return trainer.state.log_history

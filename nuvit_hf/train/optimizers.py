@@ -1,0 +1,82 @@
+"""Muon (Jordan et al., 2024) for the weight matrices and AdamW for the rest, as the one optimiser `Trainer` takes."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from nuvit_hf.train.recipe import Schedule
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_MOMENTUM = 0.9
+_ADAM_UPDATE_SIZE = 0.2  # the typical RMS of an Adam step, which lets both methods share a learning rate
+
+
+def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
+    """Push the singular values of `(N, rows, columns)` matrices close to 1, keeping their singular vectors."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    a, b, c = _NEWTON_SCHULZ
+    x = nn.functional.normalize(matrices, dim=(1, 2))
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.AdamW):
+    """AdamW, except that parameter groups marked `muon` take orthogonalised momentum steps.
+
+    `torch.optim.Muon` takes only 2D weights, and works in bfloat16, which is many times slower on most CPUs.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in filter(lambda group: group.get("muon"), self.param_groups):
+            by_shape = defaultdict(list)
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_shape[weight.shape].append(weight)
+            for weights in by_shape.values():
+                self._step_matrices(weights, group["lr"], group["weight_decay"])
+        super().step()
+
+    def _step_matrices(self, weights: list[nn.Parameter], learning_rate: float, weight_decay: float) -> None:
+        directions = []
+        for weight in weights:
+            gradient: Any = weight.grad
+            weight.grad = None  # so that AdamW passes over it
+            if not self.state[weight]:
+                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+            momentum = self.state[weight]["momentum"].lerp_(gradient, 1 - _MOMENTUM)
+            directions.append(gradient.lerp(momentum, _MOMENTUM).flatten(1))
+        updates = orthogonalise(torch.stack(directions))
+        size = learning_rate * _ADAM_UPDATE_SIZE * max(updates.shape[1:]) ** 0.5
+        for weight, update in zip(weights, updates, strict=True):
+            weight.mul_(1 - learning_rate * weight_decay).sub_(update.reshape(weight.shape), alpha=size)
+
+
+def make_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.Optimizer:
+    """Group the parameters. Only the matrices inside the network decay, and only they can take Muon steps."""
+    matrices = [
+        module.weight
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | nn.Conv2d) and name != "classifier"
+    ]
+    known = set(map(id, matrices))
+    groups = [
+        {"params": matrices, "weight_decay": schedule.weight_decay, "muon": schedule.optimizer == "muon"},
+        {"params": [weight for weight in model.parameters() if id(weight) not in known], "weight_decay": 0.0},
+    ]
+    return Muon(groups, lr=schedule.learning_rate, betas=(0.9, 0.99), fused=True)
+
+
+def make_scheduler(
+    optimizer: torch.optim.Optimizer, schedule: Schedule, steps: int
+) -> torch.optim.lr_scheduler.LRScheduler:
+    """Rise linearly, hold, and fall linearly to zero at the end."""
+    warmup, decay = (max(1.0, steps * fraction) for fraction in (schedule.warmup_fraction, schedule.decay_fraction))
+    return torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warmup, 1, (steps - step) / decay)
+    )

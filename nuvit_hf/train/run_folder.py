@@ -1,0 +1,91 @@
+"""A run folder: who may write to it, and the record that says what it holds."""
+
+import json
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from nuvit_hf import __version__
+from nuvit_hf.data.class_folders import RUN_RECORD
+from nuvit_hf.io.atomic import SCRATCH_PREFIX, atomic_path
+from nuvit_hf.io.errors import InputError
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+_LOCK = ".lock"
+_LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "numpy")
+
+
+def read_record(folder: Path) -> Record | None:
+    """Return the run's record, or None if the folder is no run."""
+    path = folder / RUN_RECORD
+    if not path.is_file():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+        is_newer = record["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not the record of a NUViT run. Choose another folder.") from error
+    if is_newer:
+        raise InputError(f"{path} has format version {record['format_version']}, from a newer NUViT. Upgrade NUViT.")
+    return record
+
+
+def write_record(folder: Path, record: Record) -> None:
+    """Replace the run's record. One with "results" marks the run as finished."""
+    with atomic_path(folder / RUN_RECORD) as path:
+        path.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def refuse_foreign(folder: Path) -> None:
+    """Stop if the folder holds anything other than a run."""
+    if not folder.exists() or read_record(folder):
+        return
+    if folder.is_file() or any(not path.name.startswith((_LOCK, SCRATCH_PREFIX)) for path in folder.iterdir()):
+        raise InputError(f"{folder} already exists and is not a NUViT run. Choose a new or empty folder for --out.")
+
+
+def _first_difference(old: Any, new: Any, path: str) -> str | None:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return next(filter(None, (_first_difference(old.get(k), new.get(k), f"{path}.{k}") for k in old | new)), None)
+    return None if old == new else f"{path.lstrip('.')} was {old} and is now {new}"
+
+
+@contextmanager
+def claim(folder: Path, identity: Record) -> Iterator[Record]:
+    """Hold the folder for the run that `identity` describes, and yield its record, new or as it was left.
+
+    If the block fails before it has saved anything, the folder is given up, so that a corrected command can use it.
+    """
+    refuse_foreign(folder)
+    is_ours = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from error
+    try:
+        with lock:
+            record = read_record(folder)
+            if record is None:
+                versions = {"python": platform.python_version(), "nuvit_hf": __version__}
+                versions |= {name: version(name) for name in _LIBRARIES}
+                record = {"format_version": FORMAT_VERSION, **identity, "versions": versions}
+                write_record(folder, record)
+            elif difference := _first_difference({key: record.get(key) for key in identity}, identity, ""):
+                raise InputError(f"{folder} holds a different run: {difference}. Choose another --out, or remove it.")
+            try:
+                yield record
+            finally:
+                if {path.name for path in folder.iterdir()} <= {_LOCK, RUN_RECORD}:
+                    (folder / RUN_RECORD).unlink()
+    finally:
+        if {path.name for path in folder.iterdir()} <= {_LOCK}:
+            (folder / _LOCK).unlink(missing_ok=True)
+            if is_ours:
+                folder.rmdir()

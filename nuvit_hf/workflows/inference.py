@@ -1,0 +1,71 @@
+"""Open a saved classifier, and run it over data."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from tqdm.auto import tqdm
+from transformers import PreTrainedConfig
+
+from nuvit_hf.data.examples import Arrays
+from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
+from nuvit_hf.train.hardware import best_device
+from nuvit_hf.train.run_folder import read_record
+
+
+def load_config(model: str | Path) -> NUViTConfig:
+    """Read the config of a run folder, model folder or Hub repository, refusing anything but a NUViT model."""
+    folder, record = Path(model), read_record(Path(model))
+    if record is not None and "results" not in record:
+        raise InputError(f"{model} is a run that has not finished. Repeat its command to resume it.")
+    fix = "Give a run folder, a folder from save_pretrained, or a Hub name."
+    is_local = isinstance(model, Path) or folder.exists() or len(folder.parts) != 2 or folder.parent.exists()
+    if is_local and not (folder / "config.json").is_file():
+        raise InputError(f"{model} is not a model: there is no {folder / 'config.json'}. {fix}")
+    try:
+        settings, _ = PreTrainedConfig.get_config_dict(model)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{model} cannot be opened as a model ({first_line(error)}). {fix}") from error
+    if settings.get("model_type") != NUViTConfig.model_type:
+        raise InputError(f"{model} holds a model of type {settings.get('model_type')}, not NUViT. {fix}")
+    return NUViTConfig.from_dict(settings)
+
+
+def load_classifier(model: str | Path) -> tuple[NUViTForImageClassification, NUViTImageProcessor]:
+    """Load a classifier in float32 on the best device, with its processor."""
+    config = load_config(model)
+    try:
+        processor = NUViTImageProcessor.from_pretrained(model)
+        classifier, loading = NUViTForImageClassification.from_pretrained(
+            model, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{model} is incomplete or damaged ({first_line(error)}). Save the model and its processor again."
+        ) from error
+    if loading["missing_keys"]:
+        raise InputError(f"{model} has no trained {min(loading['missing_keys'])}. Train it with nuvit train --from.")
+    return classifier.to(best_device()), processor
+
+
+@torch.inference_mode()
+def compute_logits(model: NUViTForImageClassification, chunks: Iterable[Arrays], count: int) -> NDArray[np.float32]:
+    """Return `(count, num_labels)` logits for inputs that come a chunk of rows at a time."""
+    logits = []
+    with tqdm(total=count, desc="Predicting", unit="", delay=2, leave=False) as progress:
+        for chunk in chunks:
+            inputs = {name: torch.tensor(array, device=model.device) for name, array in chunk.items()}
+            logits.append(model(**inputs).logits.float().cpu().numpy())
+            progress.update(len(logits[-1]))
+    return np.concatenate(logits)
+
+
+def class_names(config: NUViTConfig) -> tuple[str, ...]:
+    """Return the classes in the order of the logits."""
+    return tuple(str(config.id2label[number]) for number in range(config.num_labels))

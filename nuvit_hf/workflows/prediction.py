@@ -1,0 +1,36 @@
+"""`nuvit predict`: a model's answers for files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from nuvit_hf.data.loading import load_unlabelled
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.workflows.inference import class_names, compute_logits, load_classifier
+
+
+def predict(model: str | Path, files: str | Path | Iterable[str | Path], *, top_k: int = 1) -> list[dict[str, Any]]:
+    """Classify files, and all images below any folders among them.
+
+    Returns:
+        A row of "file", "label" and "score" for each of an image's `top_k` best classes, best first. The score is
+        the class's probability, or a regression model's output.
+    """
+    if top_k < 1:
+        raise InputError(f"--top-k is {top_k}, but must be at least 1.")
+    sources = load_unlabelled([Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files])
+    classifier, processor = load_classifier(model)
+    classes, problem, answers = class_names(classifier.config), classifier.config.problem_type, []
+    for source in sources:
+        rows = np.arange(len(source))
+        scores = compute_logits(classifier, source.inputs(rows, processor), len(rows))
+        if problem != "regression":
+            exclusive = problem != "multi_label_classification" and len(classes) > 1
+            scores = softmax(scores, axis=1) if exclusive else expit(scores)
+        for name, row in zip(source.names(rows), scores, strict=True):
+            best = np.argsort(-row, kind="stable")[:top_k]
+            answers += [{"file": name, "label": classes[number], "score": float(row[number])} for number in best]
+    return answers
