@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from nuvit_hf.io.particles import Particles
 
 TOLERANCE_RADIANS = np.pi / 4
-PARTICLE_RADIUS = 1 / 3  # as a fraction of the field of view
+PARTICLE_RADIUS = 1 / 4  # as a fraction of the field of view: boxes are about twice as wide as the particle
 FREQUENCIES = np.arange(1, 2001) / 2000  # 1/Å
 DIRECTIONS = np.linspace(0, np.pi, 48, endpoint=False)[:, None]
+IDENTITY = np.array([1.0, 0.0, 0.0, 1.0])
 
 
 def resolution_limit(particles: "Particles") -> float | None:
@@ -43,14 +44,12 @@ def _power_terms(particles: "Particles") -> Iterator[tuple[int, np.ndarray]]:
         values = particles.source.columns.vectors(*names)
         return None if values is None else values[particles.rows].reshape(len(particles), -1)
 
-    # A magnification error moves the particle's edge, and stretches the CTF's rings.
-    stretch = None
-    if (matrix := read("rlnMagMat00", "rlnMagMat01", "rlnMagMat10", "rlnMagMat11")) is not None:
-        stretch = _largest_stretch(matrix - [1, 0, 0, 1])
-    elif (matrix := read("ctf/anisomag")) is not None:
-        stretch = _largest_stretch(matrix)
-    if stretch is not None and particles.field_of_view_angstrom:
-        yield 1, 2 * np.pi * stretch * PARTICLE_RADIUS * particles.field_of_view_angstrom
+    # A magnification error moves the particle's edge, and further down stretches the CTF's rings.
+    matrices = read("rlnMagMat00", "rlnMagMat01", "rlnMagMat10", "rlnMagMat11")
+    strain = read("ctf/anisomag") if matrices is None else matrices - IDENTITY
+    if strain is not None and particles.field_of_view_angstrom:
+        shared = np.nan_to_num(strain[:, [0, 3]]).mean() * IDENTITY  # scales the map, but does not blur it
+        yield 1, 2 * np.pi * _largest_stretch(strain - shared) * PARTICLE_RADIUS * particles.field_of_view_angstrom
     if (shift := read("ctf/shift_A")) is not None:
         yield 1, 2 * np.pi * np.hypot(*shift.T)
 
@@ -58,8 +57,8 @@ def _power_terms(particles: "Particles") -> Iterator[tuple[int, np.ndarray]]:
         return
     volts = 1e3 * np.where(particles.voltage > 0, particles.voltage, np.nan)
     wavelength = 12.2639 / np.sqrt(volts + 0.97845e-6 * volts**2)
-    if stretch is not None and particles.defocus_u is not None:
-        yield 2, 2 * np.pi * wavelength * particles.defocus_u * stretch
+    if strain is not None and particles.defocus_u is not None:
+        yield 2, 2 * np.pi * wavelength * particles.defocus_u * _largest_stretch(strain)
     if (mrad := read("rlnBeamTiltX", "rlnBeamTiltY")) is not None and particles.spherical_aberration is not None:
         yield 3, 2 * np.pi * wavelength**2 * (1e7 * particles.spherical_aberration) * (1e-3 * np.hypot(*mrad.T))
     if (tilt := read("ctf/tilt_A")) is not None:
