@@ -9,7 +9,6 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.maps import Map
 from nuvit_hf.io.structures import Atoms
 
 CONE_HALF_ANGLE = 0.5  # radians between the hinge's axis and the arm
@@ -17,7 +16,16 @@ CLASH_DISTANCE = 2.5  # Å
 TOLERATED_CLASHES = 10  # atoms, on top of those in the model as it was read
 ATTEMPTS_PER_STATE = 1000
 
-Molecule = Atoms | Map
+
+@dataclass(frozen=True)
+class Voxels:
+    """A cubic map whose pixel size is known."""
+
+    density: np.ndarray  # [z, y, x]
+    pixel_size: float  # Å
+
+
+Molecule = Atoms | Voxels
 
 
 @dataclass(frozen=True)

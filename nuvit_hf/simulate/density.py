@@ -9,9 +9,8 @@ from scipy import fft
 from scipy.ndimage import distance_transform_edt
 
 from nuvit_hf.io.errors import needs_extra
-from nuvit_hf.io.maps import Map
 from nuvit_hf.io.structures import Atoms
-from nuvit_hf.simulate.conformations import Molecule
+from nuvit_hf.simulate.conformations import Molecule, Voxels
 
 OCCUPIED_LEVEL = 0.1  # of a volume's peak
 MASK_PADDING = 12.0  # Å
@@ -51,7 +50,7 @@ def _from_atoms(atoms: Atoms, field_of_view: float, envelope: np.ndarray) -> np.
     return fft.irfftn(spectrum[..., :half] * envelope[:, None, None] * envelope[:, None] * envelope[:half])
 
 
-def _from_map(source: Map, field_of_view: float, frequencies: np.ndarray, envelope: np.ndarray) -> np.ndarray:
+def _from_map(source: Voxels, field_of_view: float, frequencies: np.ndarray, envelope: np.ndarray) -> np.ndarray:
     """Resample each axis by one matrix: a Fourier transform at the new box's frequencies, and its inverse."""
     size = len(source.density)
     positions = (np.arange(size) - size // 2) * source.pixel_size

@@ -11,7 +11,7 @@ import numpy as np
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.maps import read_map
 from nuvit_hf.io.structures import Atoms, is_map, read_atoms
-from nuvit_hf.simulate.conformations import Molecule, States, centred, hinge_states, linker_states
+from nuvit_hf.simulate.conformations import Molecule, States, Voxels, centred, hinge_states, linker_states
 from nuvit_hf.simulate.particle_settings import FAB_ARM, FAB_HINGE, FAB_LINKER, FAB_STATES, LIMITS, ParticleSettings
 
 FAB_FIELD_OF_VIEW = 384.0  # Å
@@ -81,12 +81,12 @@ def _rigid(file: Path) -> Callable[[], Molecule]:
 
 
 def _read_density(file: Path) -> Molecule:
-    molecule = read_map(file, cube=True)
-    if not molecule.pixel_size:
+    density, pixel_size = read_map(file, cube=True)
+    if pixel_size is None:
         raise InputError(f"{file} has no pixel size in its header. Set its voxel size, and try again.")
-    if molecule.density.max() <= 0:
+    if density.max() <= 0:
         raise InputError(f"{file} has no positive density. Give a map in which the molecule is light on dark.")
-    return molecule
+    return Voxels(density, pixel_size)
 
 
 def _field_of_view(states: States, settings: ParticleSettings) -> float:

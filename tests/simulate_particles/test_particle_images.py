@@ -13,7 +13,7 @@ from nuvit_hf.simulate.particle_survey import TRIAL_IMAGES
 def test_images_match_a_direct_sum_over_atoms(simulate, tmp_path):
     model = write_pdb(tmp_path / "off_centre.pdb", LOPSIDED + [40, -7, 3], ["C", "S"])
     project = simulate([model], box_size=32, pixel_size=2.5, b_factor=400, snr=NOISELESS, contrast=(0.5, 1.5))
-    scattering = np.resize([2.509, 5.161], len(LOPSIDED))  # International Tables C, table 4.3.1.1
+    scattering = np.resize([2.509, 5.161], len(LOPSIDED))  # of electrons by C and S at zero angle, in Å
     expected = [
         contrast * project.image_of_points(row, LOPSIDED, scattering, 400)
         for row, contrast in enumerate(project.truth["contrast"])
