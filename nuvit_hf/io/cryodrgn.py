@@ -32,7 +32,7 @@ FIXES = {
 def read_bare_stack(path: Path, poses: Path | None, ctf: Path | None) -> Particles:
     """Describe every image of a stack, in order. Pickles that are not given are looked for beside it."""
     stacks = Stacks(path, [path.name], None)
-    count, box_size = stacks.shape(0)
+    count, box_size = stacks.layout(0).length, stacks.layout(0).box_size
     if path.suffix.lower() == ".mrc" and count == box_size and not (poses or ctf):
         raise InputError(
             f"{path} is a cube of {box_size}³ voxels, so it looks like a map. If it holds particles, rename it .mrcs."

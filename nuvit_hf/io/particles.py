@@ -15,7 +15,7 @@ from nuvit_hf.io.aberrations import resolution_limit
 from nuvit_hf.io.columns import Columns, row_error
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.spectra import SAME_SPAN, cropped_spectra
-from nuvit_hf.io.stacks import Stacks
+from nuvit_hf.io.stacks import Layout, Stacks
 
 Need = Literal["poses", "ctf", "pixel_size"]
 CTF_FIELDS = ("defocus_u", "defocus_v", "defocus_angle", "voltage", "spherical_aberration", "amplitude_contrast")
@@ -95,7 +95,7 @@ class Particles:
             particles.phase_shift = np.zeros(count)
         if particles.box_size is None:
             with suppress(InputError):  # metadata load without the stacks; `check_stacks` says what is wrong
-                particles.box_size = np.full(count, particles._stack_shape(0)[1])
+                particles.box_size = np.full(count, particles._layout(0).box_size)
         return particles
 
     def __len__(self) -> int:
@@ -181,7 +181,7 @@ class Particles:
     def check_stacks(self) -> None:
         """Check from the headers alone that every stack is there and whole, and holds the images asked of it."""
         for positions in self._by_stack(np.arange(len(self))):
-            self._check_stack(self._positions(positions))
+            self._check_stack(positions)
 
     def read_images(self, rows: ArrayLike) -> np.ndarray:
         """Return the `(n, D, D)` float32 images at `rows`, as stored."""
@@ -260,7 +260,7 @@ class Particles:
 
     @cached_property
     def _box_sizes(self) -> np.ndarray:
-        return np.full(len(self), self._stack_shape(0)[1]) if self.box_size is None else self.box_size
+        return np.full(len(self), self._layout(0).box_size) if self.box_size is None else self.box_size
 
     @cached_property
     def _spans(self) -> np.ndarray:
@@ -278,16 +278,15 @@ class Particles:
         order = np.lexsort((self.image_index[positions], stacks))
         return np.split(order, np.flatnonzero(np.diff(stacks[order])) + 1) if len(order) else []
 
-    def _stack_shape(self, position: int) -> tuple[int, int]:
+    def _layout(self, position: int) -> Layout:
         try:
-            return self.source.stacks.shape(self.stack_ids[position])
+            return self.source.stacks.layout(self.stack_ids[position])
         except InputError as error:
             raise self._error(position, str(error)) from error
 
     def _check_stack(self, positions: np.ndarray) -> None:
         """Check particles that share a stack against its header."""
-        count, box_size = self._stack_shape(positions.min())
-        stack = self.source.stacks.locate(self.stack_ids[positions[0]])
+        stack, count, box_size, *_ = self._layout(positions.min())
         fix = "Pass --data-dir with the folder of the stacks that this file was made from, or extract them again."
         if (wrong := positions[self._box_sizes[positions] != box_size]).size:
             expected = self._box_sizes[wrong.min()]
@@ -314,7 +313,7 @@ class Particles:
                     raise self._error(
                         position,
                         f"image {self.image_index[position] + 1} (counting from 1) of "
-                        f"{self.source.stacks.locate(stack)} "
+                        f"{self._layout(position).path} "
                         f"{'is constant' if finite[first] else 'holds NaN or infinite values'}. "
                         "Remove the particle, or extract it again.",
                     )

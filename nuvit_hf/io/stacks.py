@@ -4,7 +4,9 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +27,16 @@ def number_stacks(paths: Sequence[str] | np.ndarray) -> tuple[list[str], np.ndar
     return list(names), np.fromiter(map(numbers.__getitem__, written), dtype=np.intp, count=len(written))
 
 
+class Layout(NamedTuple):
+    """A stack's file holds `length` square images of `dtype`, from byte `offset` on."""
+
+    path: Path
+    length: int
+    box_size: int
+    dtype: np.dtype
+    offset: int
+
+
 class Stacks:
     """The stacks `names`, as written in the particle file `path`. No file stays open between calls."""
 
@@ -40,49 +52,56 @@ class Stacks:
             *path.resolve().parents,
             Path.cwd(),
         ]
-        self._found: dict[int, Path] = {}
-        self._shapes: dict[int, tuple[int, int]] = {}
+        self._layouts: dict[int, Layout] = {}
 
-    def locate(self, stack: int) -> Path:
-        """Return the file of stack number `stack`."""
-        if stack not in self._found:
-            tried = []
-            for candidate in self._candidates(Path(self.names[stack])):
-                if os.access(candidate, os.F_OK) and candidate.is_file():
-                    self._found[stack] = candidate
-                    break
-                tried.append(f"{candidate} (a broken link)" if os.path.lexists(candidate) else str(candidate))
-            else:
-                raise InputError(
-                    f"The stack {self.names[stack]} was not found. Pass --data-dir with the project's folder or the "
-                    "folder of the stacks. Tried:\n  " + "\n  ".join(dict.fromkeys(tried))
-                )
-        return self._found[stack]
-
-    def shape(self, stack: int) -> tuple[int, int]:
-        """Return the number of images in a stack and their box size, having checked that the file is whole."""
-        if stack not in self._shapes:
-            path = self.locate(stack)
+    def layout(self, stack: int) -> Layout:
+        """Find stack number `stack`, and check from its header that it is whole."""
+        if stack not in self._layouts:
+            path = self._locate(self.names[stack])
             with open_mrc(path) as mrc:
                 height, width = mrc.data.shape[-2:]
-                count = mrc.data.size // (height * width)
+                layout = Layout(path, mrc.data.size // (height * width), width, mrc.data.dtype, mrc.data.offset)
             if height != width or not 2 <= width <= MAX_BOX_SIZE:
                 raise InputError(
                     f"{path} holds images of {width} × {height} pixels, but particles are square, with a box of 2 to "
                     f"{MAX_BOX_SIZE}. Give extracted particles, not micrographs."
                 )
-            self._shapes[stack] = count, width
-        return self._shapes[stack]
+            self._layouts[stack] = layout
+        return self._layouts[stack]
 
     def read_blocks(self, stack: int, indices: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield a slice of `(n,)` image `indices` (from 0) and its `(m, D, D)` float32 images, until all are read."""
-        path, (_, box_size) = self.locate(stack), self.shape(stack)
+        """Yield a slice of `(n,)` image `indices` (from 0) and its `(m, D, D)` float32 images, until all are read.
+
+        Each run of neighbouring images is one read. A memory map would not keep memory flat: Linux maps up to 2 MiB
+        around every image touched.
+        """
+        path, _, box_size, dtype, offset = self.layout(stack)
         step = max(1, BLOCK_BYTES // (4 * box_size**2))
-        for start in range(0, len(indices), step):
-            block = slice(start, start + step)
-            with open_mrc(path) as mrc:  # mapped anew for each block, so that the pages read do not add up
-                images = np.asarray(mrc.data.reshape(-1, box_size, box_size)[indices[block]], dtype=np.float32)
-            yield block, images
+        try:
+            with path.open("rb") as file:
+                for start in range(0, len(indices), step):
+                    block = slice(start, start + step)
+                    wanted = indices[block]
+                    images = np.empty((len(wanted), box_size, box_size), dtype)
+                    for first, end in pairwise([0, *np.flatnonzero(np.diff(wanted) != 1) + 1, len(wanted)]):
+                        file.seek(offset + int(wanted[first]) * images.strides[0])
+                        if file.readinto(images[first:end].data) < images[first:end].nbytes:
+                            raise InputError(f"{path} became shorter while it was being read. Copy or write it again.")
+                    yield block, images.astype(np.float32, copy=False)
+        except OSError as error:
+            raise InputError(f"{path} can no longer be read: {error.strerror}. Check the file and its disk.") from error
+
+    def _locate(self, name: str) -> Path:
+        tried = []
+        for candidate in self._candidates(Path(name)):
+            if os.access(candidate, os.F_OK) and candidate.is_file():  # `is_file` alone raises in a closed folder
+                return candidate
+            broken = os.path.lexists(candidate) and candidate.is_symlink()
+            tried.append(f"{candidate} (a broken link)" if broken else str(candidate))
+        raise InputError(
+            f"The stack {name} was not found. Pass --data-dir with the project's folder or the folder of the stacks. "
+            "Tried:\n  " + "\n  ".join(dict.fromkeys(tried))
+        )
 
     def _candidates(self, name: Path) -> Iterator[Path]:
         if self._data_dir:

@@ -1,7 +1,7 @@
 """The syntax of STAR files: blocks of named columns.
 
-Rows go straight to pandas' C parser. `starfile` ends in the same parser, but first walks every line in Python,
-which takes most of its time on a large file.
+Blocks and labels are found here, and the rows go to pandas' C parser. `starfile` ends in the same parser, but misreads
+valid files (comments among the labels, upper-case keywords, a `#` in a path) and pads a row that was cut short.
 """
 
 import codecs
@@ -21,7 +21,7 @@ _BLOCK = re.compile(rb"\n[ \t]*(?i:data_)(\S*)[ \t\r]*(?:#.*)?(?=\n|\Z)")
 _QUOTE_OR_COMMENT = re.compile(rb"""("(?<!\S").*?"(?!\S))|'(?<!\S')(.*?)'(?!\S)|#(?<!\S#).*""")
 _FILLER = rb"(?:\s|#.*)*+"
 _LOOP = re.compile(_FILLER + rb"(?i:loop_)")
-_LABEL = re.compile(_FILLER + rb"_(\S+)")
+_LABEL = re.compile(_FILLER + rb"_(\S+)" + _FILLER)
 _PAIR = re.compile(_FILLER + rb"""_(\S+)[ \t]+("[^"\n]*"|'[^'\n]*'|\S+)""")
 _VALUE = re.compile(rb'"[^"]*"|\S+')
 

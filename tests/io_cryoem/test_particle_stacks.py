@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 from pathlib import Path
 
 import mrcfile
@@ -13,24 +14,37 @@ def test_shuffled_rows_pair_by_name_and_open_each_stack_once(write_star, write_s
     order = np.random.default_rng(1).permutation(200)
     particles = read_particles(write_star(rlnImageName=[f"{i % 20 + 1}@{i // 20}.mrcs" for i in order]))
     particles.check_stacks()
-    opened, open_mrc = [], stacks.open_mrc
-    monkeypatch.setattr(stacks, "open_mrc", lambda path: opened.append(path) or open_mrc(path))
+    opened, open_file = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda path, mode: opened.append(path) or open_file(path, mode))
     rows = [*range(199, -1, -1), 7, 7]
     np.testing.assert_array_equal(particles.read_images(rows), images[order[rows]])
     assert len(opened) == 10
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
-def test_no_mapping_outlives_its_block(tmp_path, write_stack, monkeypatch):
-    monkeypatch.setattr(stacks, "BLOCK_BYTES", 2 * 4 * 8**2)
-    images = write_stack(count=5)
+def test_streaming_holds_one_block_at_a_time(tmp_path, write_stack, monkeypatch):
+    monkeypatch.setattr(stacks, "BLOCK_BYTES", 7 * 4 * 64**2)
+    images, order = write_stack(count=400, box=64), np.random.default_rng(2).permutation(400)
     particles = read_particles(tmp_path / "a.mrcs")
-    np.testing.assert_array_equal(particles.read_images([4, 0, 3, 1, 2]), images[[4, 0, 3, 1, 2]])
-    sizes = []
-    for _, block in particles.source.stacks.read_blocks(0, np.arange(5)):
-        sizes.append(len(block))
-        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
-    assert sizes == [2, 2, 1]
+    np.testing.assert_array_equal(particles.read_images(order[:300]), images[order[:300]])
+    particles.read_spectra([0], 4)
+    tracemalloc.start()
+    try:
+        particles.read_spectra(order, 4)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < images.nbytes / 5
+
+
+def test_a_stack_that_changes_during_a_run(tmp_path, write_stack):
+    write_stack()
+    particles = read_particles(tmp_path / "a.mrcs")
+    write_stack(count=2)
+    with pytest.raises(InputError, match="a.mrcs became shorter"):
+        particles.read_images([2])
+    (tmp_path / "a.mrcs").unlink()
+    with pytest.raises(InputError, match="a.mrcs can no longer be read"):
+        particles.read_images([0])
 
 
 def test_paths_start_from_a_project_folder_above_and_data_dir_wins(tmp_path, write_star, write_stack):
