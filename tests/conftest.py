@@ -1,10 +1,13 @@
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+_hub_home = TemporaryDirectory()  # keeps the tests out of the user's caches
+os.environ["HF_HOME"] = _hub_home.name
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -103,6 +103,13 @@ class NUViTConfig(PreTrainedConfig):
                     f"{whole} is {getattr(self, whole)}, which is not divisible by {part}, {getattr(self, part)}. "
                     "Change one of them."
                 )
+        radial_steps = self.num_shells if self.grid_kind == "polar" else min(self.num_shells, self.num_angles) // 4
+        too_coarse = 2**self.num_scales > radial_steps or 2 * self.num_orientations > self.num_angles
+        if self.token_kind == "wave_packets" and too_coarse:
+            raise ValueError(
+                f"A grid of {self.num_shells} × {self.num_angles} is too coarse for these wave packets. "
+                "Raise num_shells and num_angles, or lower num_scales and num_orientations."
+            )
 
     @property
     def grid(self) -> Grid:

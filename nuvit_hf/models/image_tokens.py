@@ -10,6 +10,7 @@ from torch import nn
 
 from .configuration_nuvit import NUViTConfig
 from .grids import Grid
+from .precision import full_precision
 from .tables import cached_tables
 from .wave_packets import Band, wave_packets
 
@@ -136,7 +137,7 @@ class WavePacketTokens(nn.Module):
         return [values.contiguous().permute(0, 3, 1, 2) for values in maps]  # channels last, which convolves fastest
 
     def forward(self, spectra: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
-        with torch.autocast(spectra.device.type, enabled=False):
+        with full_precision(spectra):
             maps = self.features(spectra, grid)
         dtype = self.layernorm.weight.dtype
         first, *rest = (cell(values.to(dtype)) for cell, values in zip(self.cells, maps, strict=True))

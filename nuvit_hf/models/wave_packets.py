@@ -60,7 +60,7 @@ def _plan(grid: Grid, band: Band, device: torch.device) -> _Plan:
     if grid.span < 2 * math.pi:  # the other half of a real image's spectrum holds the conjugates
         points, areas = np.concatenate([points, -points]), np.tile(areas, 2)
     windows = band.windows(points, grid.full_turn) * areas * grid.image_size / (2 * math.pi) ** 2
-    wedge, point = np.nonzero(windows)
+    wedge, point = np.nonzero(windows * (np.hypot(*points.T) < math.pi * grid.max_frequency))
     if len(np.unique(wedge)) < len(windows):
         raise ValueError(
             f"A grid of {grid.num_shells} × {grid.num_angles} leaves some wave packets without a single point. "

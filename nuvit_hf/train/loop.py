@@ -10,6 +10,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
+from transformers.utils import logging as transformers_logging
 
 from nuvit_hf.data.batches import BatchedArrays, keep_batch
 from nuvit_hf.io.errors import InputError
@@ -117,10 +118,14 @@ def fit(
         optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),
     )
     trainer.remove_callback(PrinterCallback)
+    bars_were_on = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()  # every checkpoint would draw one across ours
     try:
         trainer.train(resume_from_checkpoint=_last_checkpoint(folder / CHECKPOINTS))
     finally:
         monitor.bar.close()
+        if bars_were_on:
+            transformers_logging.enable_progress_bar()
         if not any((folder / CHECKPOINTS).iterdir()):
             (folder / CHECKPOINTS).rmdir()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()  # later scores are float32, as users' are

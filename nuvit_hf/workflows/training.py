@@ -10,6 +10,7 @@ from typing import Any
 from transformers import EvalPrediction, set_seed
 
 from nuvit_hf.data.batches import BatchedArrays, in_chunks, spool
+from nuvit_hf.data.class_folders import RUN_RECORD
 from nuvit_hf.data.columns import Columns
 from nuvit_hf.data.examples import Arrays
 from nuvit_hf.data.loading import load_splits
@@ -119,6 +120,6 @@ def _run(
         )
         Path(scratch, "report.html").write_text(report, encoding="utf-8")
         for path in Path(scratch).iterdir():
-            shutil.copymode(Path(scratch, "config.json"), path)  # safetensors leaves its file private
+            shutil.copymode(out / RUN_RECORD, path)  # safetensors leaves its file private
             path.replace(out / path.name)
     write_record(out, record)

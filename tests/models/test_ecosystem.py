@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from PIL import Image
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification, pipeline
+
+
+@pytest.fixture
+def saved(build, tmp_path):
+    def save(value_scale="by_type", **settings):
+        model, processor = build(**settings)
+        processor.value_scale = value_scale
+        model.save_pretrained(tmp_path / "model")
+        processor.save_pretrained(tmp_path / "model")
+        return model, processor, tmp_path / "model"
+
+    return save
+
+
+def test_the_auto_classes_load_what_was_saved(saved, token_kind, pictures):
+    model, processor, folder = saved(token_kind=token_kind, max_frequency=0.8)
+    inputs = AutoImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt")
+    expected = model(**processor(pictures, return_tensors="pt")).logits
+    assert_close(AutoModelForImageClassification.from_pretrained(folder)(**inputs).logits, expected)
+    assert_close(model.classifier(AutoModel.from_pretrained(folder)(**inputs).pooler_output), expected)
+
+
+def test_a_new_head_on_old_weights(saved):
+    model, _, folder = saved()
+    config = AutoConfig.from_pretrained(folder, id2label={str(n): f"c{n}" for n in range(7)}, finetuning_task="x")
+    other = AutoModelForImageClassification.from_pretrained(folder, config=config, ignore_mismatched_sizes=True)
+    images = torch.randn(2, 1, 16, 16)
+    assert other(images).logits.shape == (2, 7) and 0.05 < other.classifier.weight.std() < 0.5
+    assert_close(other.nuvit(images).pooler_output, model.nuvit(images).pooler_output)
+
+
+@pytest.mark.parametrize("task", ["image-classification", "nuvit-classification"])
+def test_pipelines_give_the_models_probabilities(saved, task, pictures, tmp_path):
+    model, processor, folder = saved(token_kind="wave_packets", num_channels=3)
+    Image.fromarray(pictures[0]).save(tmp_path / "a.png")
+    answers = pipeline(task, str(folder))([str(tmp_path / "a.png"), Image.fromarray(pictures[1])], batch_size=2)
+    expected = model(**processor(pictures[:2], return_tensors="pt")).logits.softmax(1).detach()
+    scores = [[x["score"] for x in sorted(answer, key=lambda x: x["label"])] for answer in answers]
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
+def test_16_bit_files_are_never_clipped_silently(saved, tmp_path):
+    model, processor, folder = saved(value_scale="as_stored")
+    array = np.random.default_rng(0).integers(300, 4000, (16, 16), np.uint16)
+    Image.fromarray(array).save(tmp_path / "deep.png")
+    ours = pipeline("nuvit-classification", str(folder))
+    expected = model(**processor(array, return_tensors="pt")).logits.softmax(1).max().item()
+    assert ours(str(tmp_path / "deep.png"))[0]["score"] == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(ValueError, match="clips files to 8 bits"):
+        pipeline("image-classification", str(folder))(str(tmp_path / "deep.png"))
+    ours.save_pretrained(tmp_path / "again")
+    assert "custom_pipelines" not in json.loads((tmp_path / "again" / "config.json").read_text())
+
+
+def test_lora_trains_saves_and_reloads(saved, tmp_path):
+    model, _, folder = saved()
+    images = torch.randn(2, 1, 16, 16)
+    before = model(images).logits
+    tuned = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"], modules_to_save=["classifier"]))
+    tuned(images, labels=torch.tensor([0, 1])).loss.backward()
+    torch.optim.SGD(tuned.parameters(), 0.5).step()
+    tuned.save_pretrained(tmp_path / "lora")
+    reloaded = PeftModel.from_pretrained(AutoModelForImageClassification.from_pretrained(folder), tmp_path / "lora")
+    assert_close(reloaded(images).logits, tuned(images).logits)
+    assert not torch.allclose(before, tuned(images).logits, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import nuvit_hf.cli.main, sys; assert 'torch' not in sys.modules; import transformers",
+        "import transformers.pipelines, nuvit_hf",
+        "import nuvit_hf.models.modeling_nuvit, transformers",
+    ],
+)
+def test_registration_works_in_any_order_of_imports(saved, imports):
+    script = f"{imports}; transformers.pipeline('nuvit-classification', sys.argv[1])"
+    subprocess.run([sys.executable, "-c", "import sys; " + script, saved()[2]], check=True)

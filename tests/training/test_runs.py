@@ -1,0 +1,176 @@
+import csv
+import json
+import logging
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from filelock import FileLock
+from PIL import Image
+from transformers import Trainer, pipeline
+
+from nuvit_hf.cli.main import main
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.workflows import evaluate, predict, train
+
+
+@pytest.fixture
+def nuvit(monkeypatch, capsys):
+    """Run the command in this process, and return its exit value and output."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["nuvit", *map(str, arguments)])
+        monkeypatch.setattr(logging.getLogger("nuvit_hf"), "handlers", [])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, capsys.readouterr().out
+
+    return run
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_learns_and_every_interface_agrees(trained, nuvit):
+    run, data, results = trained
+    assert results["test"]["accuracy"] == 1
+    code, output = nuvit("evaluate", run, data, "--json")
+    assert code == 0 and json.loads(output) == {"split": "test", "count": 10, **results["test"]}
+    rows = list(csv.DictReader(nuvit("predict", run, data / "test")[1].splitlines()))
+    assert [row["label"] for row in rows] == ["across"] * 5 + ["down"] * 5
+    stock = pipeline("image-classification", str(run))([row["file"] for row in rows])
+    np.testing.assert_allclose([x[0]["score"] for x in stock], [float(row["score"]) for row in rows], atol=1e-4)
+
+
+def test_the_run_folder_describes_itself(trained):
+    run, data, _ = trained
+    record, report = json.loads((run / "run.json").read_text()), (run / "report.html").read_text()
+    assert record["format_version"] == 1 and record["recipe"]["seed"] == 0 and "torch" in record["versions"]
+    assert [split["count"] for split in record["data"].values()] == [22, 2, 10]
+    assert report.count('src="data:image/png') == report.count("src=") >= 3 and str(data) not in report
+    assert not (run / "checkpoints").exists()
+    assert (run / "model.safetensors").stat().st_mode == (run / "config.json").stat().st_mode
+
+
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(trained, tmp_path, monkeypatch, caplog):
+    run, data, _ = trained
+    save = Trainer._save_rng_state
+
+    def die_while_saving(trainer, folder):
+        if trainer.state.global_step == 10:
+            raise KeyboardInterrupt
+        save(trainer, folder)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "_save_rng_state", die_while_saving)
+        train(data, tmp_path / "run", run / "recipe.yaml")
+    with pytest.raises(InputError, match="has not finished"):
+        evaluate(tmp_path / "run", data)
+    with caplog.at_level(logging.INFO, "nuvit_hf"):
+        train(data, tmp_path / "run", run / "recipe.yaml")
+    assert "Resuming from step 8" in caplog.text
+    assert (tmp_path / "run" / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
+
+
+def test_nothing_that_exists_is_overwritten(trained, quick, classes, tmp_path):
+    run, data, results = trained
+    before = contents(run.parent)
+    assert train(data, run, quick) == results
+    with pytest.raises(InputError, match="different run: .* was"):
+        train(data, run, quick, seed=1)
+    with pytest.raises(InputError, match="different run: data"):
+        train(classes(tmp_path / "other"), run, quick)
+    with pytest.raises(InputError, match="is not a NUViT run"):
+        train(data, data, quick)
+    with FileLock(run / ".lock"), pytest.raises(InputError, match="Another run"):
+        train(data, run, quick)
+    assert contents(run.parent) == before
+
+
+def test_evaluate_matches_classes_by_name(trained, classes, tmp_path):
+    run = trained[0]
+    data = classes(tmp_path / "data", kinds=["down"], seed=5)
+    (data / "down").rename(data / "Down")
+    assert evaluate(run, data).items() >= {"split": "all", "count": 12, "accuracy": 1}.items()
+    (data / "Down").rename(data / "sideways")
+    with pytest.raises(InputError, match="has the class 'sideways'"):
+        evaluate(run, data)
+
+
+def test_measurements_of_mixed_formats_and_sizes_keep_their_range(classes, quick, tmp_path):
+    def save(path, image):  # 8 bits would flatten these stripes
+        image = (30_000 + 100 * image).astype(np.uint16)
+        if int(path.name) % 2:
+            np.save(path, image.repeat(2, 0).astype(np.float64))
+        else:
+            tifffile.imwrite(path.with_suffix(".TIF"), image)
+
+    data = classes(tmp_path / "data", save=save)
+    train(data, tmp_path / "run", quick)
+    assert all(row["label"] == Path(row["file"]).parent.name for row in predict(tmp_path / "run", data))
+    assert evaluate(tmp_path / "run", data).items() >= {"split": "validation", "count": 2}.items()
+
+
+def test_names_stay_text_in_the_report_and_the_csv(classes, quick, tmp_path, nuvit):
+    name, noise = "=<b>$\\x$&", np.random.default_rng(0)
+    data = classes(tmp_path / "data", save=lambda path, _: np.save(path, noise.random((16, 16))))
+    (data / "down").rename(data / name)
+    train(data, tmp_path / "run", quick | {"data": {"validation_fraction": 0.5}})
+    report = (tmp_path / "run" / "report.html").read_text()
+    assert "=&lt;b&gt;" in report and "<b>" not in report
+    assert f",'{name}," in nuvit("predict", tmp_path / "run", data / "across" / "0.npy", "--top-k", 2)[1]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: (data / "down" / "3.png").write_bytes(b"text"), "down/3.png cannot be read"),
+        (lambda data: np.save(data / "down" / "nan", np.full((9, 9), np.nan)), "nan.npy: The image has NaN"),
+        (lambda data: (data / "empty").mkdir(), "empty holds no images"),
+        (lambda data: shutil.rmtree(data / "down"), "only the class 'across'"),
+        (lambda data: shutil.rmtree(data), "no such file or folder"),
+        (
+            lambda data: (data.parent / "r.yaml").write_text("model: {max_frequency: 1.5}"),
+            "r.yaml, model: max_frequency",
+        ),
+        (lambda data: (data.parent / "r.yaml").write_text("model: {patch_size: 5}"), "not divisible by patch_size"),
+        (lambda data: (data.parent / "r.yaml").write_text("model: {num_scales: 8}"), "lower num_scales"),
+        (lambda data: (data.parent / "r.yaml").write_text("training: {learning_rate: 1e30}"), "loss diverged"),
+    ],
+)
+def test_bad_input_is_one_line_and_leaves_nothing_behind(classes, tmp_path, nuvit, spoil, message):
+    (tmp_path / "r.yaml").touch()
+    spoil(classes(tmp_path / "data"))
+    error, _ = nuvit("train", tmp_path / "data", "--out", tmp_path / "run", "--recipe", tmp_path / "r.yaml")
+    assert message in error and "\n" not in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_is_no_model_is_refused(trained, tmp_path):
+    run, data, _ = trained
+    with pytest.raises(InputError, match="is not a model"):
+        evaluate(data, data)
+    shutil.copytree(run, tmp_path / "cut")
+    (tmp_path / "cut" / "model.safetensors").write_bytes((run / "model.safetensors").read_bytes()[:3000])
+    with pytest.raises(InputError, match="incomplete or damaged"):
+        predict(tmp_path / "cut", data)
+
+
+def test_lattices_are_written_once(tmp_path, nuvit):
+    arguments = ["simulate", "lattices", "--out", tmp_path / "data", "--train", 3, "--test", 1, "--size", 32]
+    assert nuvit(*arguments)[0] == 0
+    assert [Image.open(path).size for path in (tmp_path / "data").glob("*/*/*.png")] == [(32, 32)] * 16
+    assert "already exists" in nuvit(*arguments)[0]
+
+
+def test_the_plain_trainer_script_fine_tunes(trained, classes, tmp_path, monkeypatch):
+    classes(tmp_path / "data" / "train", kinds=("across", "down", "level"))
+    monkeypatch.setattr(sys, "argv", ["finetune.py", str(trained[0]), str(tmp_path / "data"), str(tmp_path / "out")])
+    runpy.run_path(str(Path(__file__).parents[2] / "training" / "finetune.py"), run_name="__main__")
+    answers = predict(tmp_path / "out", tmp_path / "data" / "train" / "down" / "0.png", top_k=3)
+    assert answers[0]["label"] == "down" and {row["label"] for row in answers} == {"across", "down", "level"}
