@@ -34,7 +34,7 @@ def resolution_limit(particles: "Particles") -> float | None:
     if not error.any():
         return None
     too_large = error > TOLERANCE_RADIANS
-    return float(1 / FREQUENCIES[max(too_large.argmax() - 1, 0) if too_large.any() else -1])
+    return float(1 / FREQUENCIES[max(int(too_large.argmax()) - 1, 0) if too_large.any() else -1])
 
 
 def _power_terms(particles: "Particles") -> Iterator[tuple[int, np.ndarray]]:

@@ -38,7 +38,7 @@ def read_bare_stack(path: Path, poses: Path | None, ctf: Path | None) -> Particl
             f"{path} is a cube of {box_size}³ voxels, so it looks like a map. If it holds particles, rename it .mrcs."
         )
     fields: dict[str, np.ndarray | None] = {}
-    labels = {}
+    labels: dict[str, str] = {}
     if poses := poses or _find_beside(path, "--poses", "poses.pkl", "pose.pkl"):
         rotations, shifts = read_poses(poses)
         _check_length(poses, len(rotations), path, count)

@@ -140,16 +140,16 @@ class Particles:
 
         "ctf" includes the pixel size. "poses" allows `shifts` to be None, which means centred images.
         """
-        missing, fixes = {}, {}
+        missing: dict[str, str] = {}
         for need in needs:
             required = REQUIRED_FIELDS[need]
             if need == "poses" and self.source.shifts_in_angstrom:
                 required += ("pixel_size",)
             for field in required:
                 if getattr(self, field) is None:
-                    missing[self._label(field)] = fixes[self.source.fixes[need]] = None
+                    missing.setdefault(self._label(field), self.source.fixes[need])
         if missing:
-            raise InputError(f"{self.path} lacks {', '.join(missing)}. {' '.join(fixes)}")
+            raise InputError(f"{self.path} lacks {', '.join(missing)}. {' '.join(dict.fromkeys(missing.values()))}")
         for need in needs:
             for field in REQUIRED_FIELDS[need] + OPTIONAL_FIELDS[need]:
                 self._check_values(field)
