@@ -22,7 +22,8 @@ def compare(size: int, batch: int, is_complex: bool) -> list[dict[str, object]]:
     # The peers take only complex input. The conversion and all planning are left off their clocks.
     as_complex, omega = images.to(torch.complex64), points.T.contiguous()
     ours, tables = NUFFT(points.reshape(size, size, 2), (size, size)), torchkbnufft.KbNufft((size, size))
-    plan = finufft.Plan(2, (size, size), batch, 1e-5, -1, "complex64", nthreads=torch.get_num_threads())
+    tolerance = 1e-5 if size <= 128 else 1e-4  # FINUFFT refuses less for large images in single precision
+    plan = finufft.Plan(2, (size, size), batch, tolerance, -1, "complex64", nthreads=torch.get_num_threads())
     plan.setpts(*omega.numpy())
     jobs = {
         "nuvit": lambda: ours(images),

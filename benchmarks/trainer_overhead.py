@@ -15,20 +15,21 @@ from nuvit_hf import NUViTForImageClassification
 from nuvit_hf.data.batches import BatchedArrays, spool
 from nuvit_hf.data.examples import Survey
 from nuvit_hf.train.defaults import image_defaults
+from nuvit_hf.train.hardware import keep_freed_memory
 from nuvit_hf.train.loop import fit
 from nuvit_hf.train.optimizers import make_optimizer
-from nuvit_hf.train.recipe import read_recipe
+from nuvit_hf.train.recipe import ClassificationRecipe, read_recipe
 
 COUNT, VALIDATION_COUNT = 25_600, 128
 
 defaults = image_defaults(Survey("images", 32, 3, "8_bit", False), 47_500, torch.device("cpu"), {})
-recipe = read_recipe({"training": {"epochs": 1}}).over(defaults)
+recipe = read_recipe({"training": {"epochs": 1}}, ClassificationRecipe).over(defaults)
 rng = np.random.default_rng(0)
 arrays = {"pixel_values": rng.standard_normal((COUNT, 3, 32, 32), np.float32), "labels": rng.integers(10, size=COUNT)}
 
 
 def new_model() -> NUViTForImageClassification:
-    return NUViTForImageClassification(recipe.config("The default recipe", num_labels=10)).train()
+    return NUViTForImageClassification(recipe.config(None, num_labels=10)).train()
 
 
 def bare_loop() -> None:
@@ -46,10 +47,11 @@ def bare_loop() -> None:
 def trainer() -> None:
     with TemporaryDirectory() as folder:
         validation = BatchedArrays({name: array[:VALIDATION_COUNT] for name, array in arrays.items()})
-        fit(new_model(), BatchedArrays(spooled, recipe.augmentation), validation, recipe, Path(folder))
+        fit(new_model(), BatchedArrays(spooled, augmentation=recipe.augmentation), validation, recipe, Path(folder))
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     with TemporaryDirectory() as scratch:
         spooled = spool([arrays], COUNT, Path(scratch), "Writing")
         seconds = median_seconds({"trainer": trainer, "bare_loop": bare_loop}, rounds=2)

@@ -17,6 +17,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "models.grids": ["polar_grid"],
         "models.image_processing_nuvit": ["NUViTImageProcessor"],
         "models.modeling_nuvit": ["NUViTForImageClassification", "NUViTModel"],
+        "models.modeling_reconstruction": ["NUViTForReconstruction"],
         "models.nufft": ["NUFFT"],
     },
 )

@@ -8,13 +8,21 @@ from typing import Annotated
 import typer
 
 from nuvit_hf import __version__
-from nuvit_hf.cli import classification, simulate_lattices, simulate_particles
+from nuvit_hf.cli import classification, inspection, reconstruction, simulate_lattices, simulate_particles
 from nuvit_hf.io.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(classification.train)
-app.command()(classification.evaluate)
-app.command()(classification.predict)
+for command in (
+    classification.train,
+    classification.evaluate,
+    classification.predict,
+    inspection.inspect,
+    reconstruction.reconstruct,
+    reconstruction.embed,
+    reconstruction.volumes,
+    reconstruction.fsc,
+):
+    app.command()(command)
 
 simulate = typer.Typer(no_args_is_help=True, help="Make simulated data to train on.")
 simulate.command()(simulate_lattices.lattices)

@@ -39,7 +39,7 @@ def particles(
     junk_structure: Annotated[Path | None, Option(help="Another protein, for a third of the junk.")] = None,
 ) -> None:
     """Simulate cryo-EM particles, and write them as a RELION project with the true volumes."""
-    from nuvit_hf.workflows.simulate_particles import simulate_particles
+    from nuvit_hf.workflows import simulate_particles
 
     star = simulate_particles(
         structures,

@@ -10,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 
 from nuvit_hf.data.augmentation import DRAWS, Augmentation
-from nuvit_hf.data.examples import Arrays
+from nuvit_hf.data.examples import Arrays, Rows
 
 Batch = dict[str, torch.Tensor]
 
@@ -40,26 +40,29 @@ def in_chunks(arrays: Arrays, size: int) -> Iterator[Arrays]:
 
 
 class BatchedArrays(torch.utils.data.Dataset):
-    """A data set that hands a `DataLoader` finished batches.
+    """A data set that hands a `DataLoader` finished batches from the arrays, or from some of their `rows`.
 
     An example's augmentation depends only on the seed, the epoch and its row, so a resumed run repeats it exactly.
     """
 
-    def __init__(self, arrays: Arrays, augmentation: Augmentation | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, arrays: Arrays, rows: Rows | None = None, augmentation: Augmentation | None = None, seed: int = 0
+    ) -> None:
         self.arrays, self.augmentation, self.seed = arrays, augmentation, seed
+        self.rows = np.arange(len(next(iter(arrays.values())))) if rows is None else rows
         self.set_epoch(0)
 
     def __len__(self) -> int:
-        return len(next(iter(self.arrays.values())))
+        return len(self.rows)
 
     def set_epoch(self, epoch: int) -> None:
         """Draw the epoch's augmentation."""
         if self.augmentation is not None:
             self._draws = np.random.default_rng([self.seed, epoch]).random((len(self), DRAWS), np.float32)
 
-    def __getitems__(self, rows: Sequence[int]) -> Batch:
-        index = np.asarray(rows)
-        batch = {name: torch.from_numpy(array[index]) for name, array in self.arrays.items()}
+    def __getitems__(self, positions: Sequence[int]) -> Batch:
+        index = np.asarray(positions)
+        batch = {name: torch.from_numpy(array[self.rows[index]]) for name, array in self.arrays.items()}
         if self.augmentation is not None and "pixel_values" in batch:
             batch["pixel_values"] = self.augmentation.apply(batch["pixel_values"], torch.from_numpy(self._draws[index]))
         return batch

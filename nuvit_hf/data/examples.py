@@ -18,7 +18,10 @@ MAX_CLASSES = 50_000
 
 
 class Survey(NamedTuple):
-    """What a sample of the data looks like. `side` is the median side in pixels."""
+    """What a sample of the data looks like. `side` is the median side in pixels.
+
+    `kind` is "images", "particles", or "posed_particles" for particles with poses and CTFs.
+    """
 
     kind: str
     side: int
@@ -39,10 +42,10 @@ class Source(Protocol):
         """Hash the items' contents."""
 
     def survey(self, rows: Rows) -> Survey:
-        """Look at the items, to choose default settings."""
+        """Look at a sample of these items, to choose default settings."""
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
-        """Set the processor's normalisation from the items."""
+        """Set the processor's normalisation from a sample of these items."""
 
     def inputs(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[Arrays]:
         """Yield the model's inputs, a chunk of rows at a time and in order."""
@@ -69,10 +72,6 @@ class Examples:
         groups = None if self.groups is None else self.groups[keep]
         return replace(self, rows=self.rows[keep], labels=self.labels[keep], groups=groups)
 
-    def sample(self, count: int) -> Rows:
-        """Return the source rows of at most `count` examples, the same each time."""
-        return np.sort(np.random.default_rng(0).choice(self.rows, min(count, len(self)), replace=False))
-
     def relabel(self, classes: tuple[str, ...], owner: str) -> "Examples":
         """Number the labels as `classes` does, matching by name. `owner` says whose classes they are."""
         numbers = {name.casefold(): number for number, name in enumerate(classes)}
@@ -92,8 +91,13 @@ class Examples:
         digest = hashlib.sha256(repr(self.classes).encode() + self.labels.tobytes())
         if self.groups is not None:
             digest.update(np.unique(self.groups, return_inverse=True)[1].tobytes())
-        digest.update(self.source.digest(self.sample(256)))
+        digest.update(self.source.digest(sample_rows(self.rows, 256)))
         return digest.hexdigest()[:16]
+
+
+def sample_rows(rows: Rows, count: int) -> Rows:
+    """Return at most `count` of the rows, in order, and the same each time."""
+    return np.sort(np.random.default_rng(0).choice(rows, min(count, len(rows)), replace=False))
 
 
 def abbreviate(names: Iterable[str], limit: int = 12) -> str:

@@ -10,15 +10,33 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nuvit_hf.data.examples import Arrays, Rows, Survey
+from nuvit_hf.data.examples import Arrays, Rows, Survey, sample_rows
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import Picture, decode_image, read_image
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.pixel_arrays import channels_first, is_8_bit
 
 T = TypeVar("T")
+_SAMPLE = 1000
 _CHUNK_ROWS = 256
 _CHUNK_VALUES = 2**22
+
+
+def set_normalisation(processor: NUViTImageProcessor, batches: Iterable[torch.Tensor], example: str) -> None:
+    """Give the processor the mean and deviation of batches of `(B, C, H, W)` prepared images, such as `example`.
+
+    All channels share them, so that normalising commutes with conversion to gray.
+    """
+    moments = []
+    for images in batches:
+        values = images.flatten(1).to(torch.promote_types(images.dtype, torch.float64))
+        moments.append(torch.stack([values.mean(1), values.var(1, correction=0)]))
+    means, variances = torch.cat(moments, 1)
+    deviation = float((variances.real.mean() + means.var(correction=0)).sqrt())
+    if deviation == 0:
+        raise InputError(f"{example} and the other images are all one value. Check how they were saved.")
+    processor.image_mean = [0.0 if processor.full_turn else float(means.mean())] * processor.num_channels
+    processor.image_std = [deviation] * processor.num_channels
 
 
 class ImageSource:
@@ -71,7 +89,7 @@ class ImageSource:
             is_colour = len(array) > 1 and bool((array != array[0]).any())
             return np.sqrt(array[0].size), is_colour, is_8_bit(array), array.dtype.kind == "c"
 
-        sides, colour, eight_bit, is_complex = zip(*self._map(look, rows), strict=True)
+        sides, colour, eight_bit, is_complex = zip(*self._map(look, sample_rows(rows, _SAMPLE)), strict=True)
         scale = "8_bit" if any(eight_bit) else "as_stored"
         return Survey("images", round(np.median(sides)), 3 if any(colour) else 1, scale, any(is_complex))
 
@@ -82,19 +100,7 @@ class ImageSource:
             yield images.to(torch.complex64) if processor.full_turn else images
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
-        # One mean and deviation for all channels, so that normalising commutes with conversion to gray.
-        moments = []
-        for images in self._prepared(rows, processor):
-            values = images.flatten(1).to(torch.promote_types(images.dtype, torch.float64))
-            moments.append(torch.stack([values.mean(1), values.var(1, correction=0)]))
-        means, variances = torch.cat(moments, 1)
-        deviation = float((variances.real.mean() + means.var(correction=0)).sqrt())
-        if deviation == 0:
-            raise InputError(
-                f"{self.names(rows[:1])[0]} and the other images are all one value. Check how they were saved."
-            )
-        processor.image_mean = [0.0 if processor.full_turn else float(means.mean())] * processor.num_channels
-        processor.image_std = [deviation] * processor.num_channels
+        set_normalisation(processor, self._prepared(sample_rows(rows, _SAMPLE), processor), self.names(rows[:1])[0])
 
     def inputs(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[Arrays]:
         for images in self._prepared(rows, processor):

@@ -10,13 +10,16 @@ from .grids import Grid, check_grid
 from .nufft import BACKENDS
 
 _CHOICES = {
-    "token_kind": ("spectral", "wave_packets", "pixels"),
+    "token_kind": ("spectral", "wave_packets", "pixels", "slices"),
+    "resampling": ("bilinear", "fourier"),
     "grid_kind": ("polar", "cartesian"),
     "representation": ("amplitude_phase", "log_amplitude_phase", "real_imaginary"),
+    "decoder_kind": ("grid", "coordinates"),
     "pooling": ("cls", "mean"),
     "nufft_backend": BACKENDS,
     "hidden_act": tuple(ACT2FN),
 }
+_LARGEST_SLICE_BOX = 192
 _LIMITS = {
     "hidden_size": 8192,
     "num_hidden_layers": 128,
@@ -30,6 +33,12 @@ _LIMITS = {
     "num_scales": 8,
     "num_orientations": 32,
     "stem_size": 2048,
+    "num_volumes": 256,
+    "latent_size": 128,
+    "decoder_size": 4096,
+    "num_decoder_layers": 16,
+    "num_rings": 32,
+    "num_wedges": 32,
 }
 
 
@@ -40,7 +49,9 @@ class NUViTConfig(PreTrainedConfig):
     Args:
         image_size: The side that images are resized to, in pixels.
         num_channels: 1 for gray, 3 for colour, or any other count.
-        token_kind: "spectral" (the paper's patches of the sampled spectrum), "wave_packets", or "pixels" (a plain ViT).
+        token_kind: "spectral" (the paper's patches of the sampled spectrum), "wave_packets", "pixels" (a plain ViT),
+            or "slices" (for cryo-EM particles with poses; `image_size` is then the box that they are cropped to).
+        resampling: How images are resized: "bilinear", or "fourier", which crops or pads their spectra.
         patch_size: A token's side: in grid points for spectral tokens, otherwise in pixels.
         grid_kind: "polar", or "cartesian", where `num_shells` counts rows and `num_angles` columns.
         max_frequency: The grid's outer edge, as a fraction of Nyquist.
@@ -49,9 +60,15 @@ class NUViTConfig(PreTrainedConfig):
         channel_embedding: Add a learned vector that tells a spectral token which of its two kinds it is.
         num_scales, num_orientations: The wave packets' octaves, and their wedges per half turn.
         stem_size: The width of the local layer that mixes wave packets into tokens.
+        num_volumes, num_rings, num_wedges: The volumes that slice tokens match, and their patches of the half disc.
+        num_voxels, volume_grid_size: The voxels inside those volumes' mask, and the side of the grid on which they
+            are sliced. Training sets both; 0 means the whole box, on a grid twice its size.
         position_bandwidth: σ of the random Fourier features, in cycles per half of the grid or image.
         pooling: Read out the CLS token ("cls"), or do without one and average the tokens ("mean").
         nufft_backend: "auto" or "torchkbnufft".
+        latent_size, decoder_size, num_decoder_layers: For reconstruction, the latent's length and the decoder's shape.
+        decoder_kind: "grid", which weights the volumes, or "coordinates", the paper's network over frequencies.
+        map_layout: The shapes of a finished reconstruction's maps. Training sets it.
     """
 
     model_type = "nuvit"
@@ -68,6 +85,7 @@ class NUViTConfig(PreTrainedConfig):
     image_size: int = 128
     num_channels: int = 1
     token_kind: str = "spectral"
+    resampling: str = "bilinear"
     patch_size: int = 16
     grid_kind: str = "polar"
     num_shells: int = 128
@@ -79,9 +97,19 @@ class NUViTConfig(PreTrainedConfig):
     num_scales: int = 2
     num_orientations: int = 6
     stem_size: int = 64
+    num_volumes: int = 12
+    num_rings: int = 3
+    num_wedges: int = 2
+    num_voxels: int = 0
+    volume_grid_size: int = 0
     position_bandwidth: float | int = 1.0
     pooling: str = "cls"
     nufft_backend: str = "auto"
+    latent_size: int = 8
+    decoder_kind: str = "grid"
+    decoder_size: int = 64
+    num_decoder_layers: int = 2
+    map_layout: dict | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
@@ -96,7 +124,11 @@ class NUViTConfig(PreTrainedConfig):
             if not 1 <= getattr(self, name) <= limit:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be from 1 to {limit}.")
         check_grid(self.num_shells, self.num_angles, self.max_frequency)
-        patched = ("num_shells", "num_angles") if self.token_kind == "spectral" else ("image_size",)
+        if self.token_kind == "slices" and (self.image_size % 2 or not 8 <= self.image_size <= _LARGEST_SLICE_BOX):
+            raise ValueError(
+                f"image_size is {self.image_size}, but slices need an even box from 8 to {_LARGEST_SLICE_BOX}."
+            )
+        patched = {"spectral": ("num_shells", "num_angles"), "slices": ()}.get(self.token_kind, ("image_size",))
         for whole, part in [("hidden_size", "num_attention_heads"), *((name, "patch_size") for name in patched)]:
             if getattr(self, whole) % getattr(self, part):
                 raise ValueError(

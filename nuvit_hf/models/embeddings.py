@@ -7,10 +7,17 @@ from torch import nn
 
 from .configuration_nuvit import NUViTConfig
 from .grids import describe_descriptor
+from .half_disc import ParticleBatch
 from .image_tokens import PixelTokens, SpectralTokens, WavePacketTokens
+from .slice_tokens import NEEDS_POSES, SliceTokens
 from .transform import conform, sample_spectrum
 
-_TOKENIZERS = {"spectral": SpectralTokens, "wave_packets": WavePacketTokens, "pixels": PixelTokens}
+_TOKENIZERS = {
+    "spectral": SpectralTokens,
+    "wave_packets": WavePacketTokens,
+    "pixels": PixelTokens,
+    "slices": SliceTokens,
+}
 _POSITION_FREQUENCIES = 32
 
 
@@ -38,12 +45,28 @@ class NUViTEmbeddings(nn.Module):
         self.config = config
         self.tokenizer = _TOKENIZERS[config.token_kind](config)
         self.positions = FourierPositions(config)
-        self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if config.pooling == "cls" else None
+        has_cls = config.pooling == "cls" and config.token_kind != "slices"  # their first token is the whole image
+        self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if has_cls else None
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-    def forward(self, pixel_values: torch.Tensor, grid: torch.Tensor | None) -> torch.Tensor:
+    def forward(
+        self,
+        pixel_values: torch.Tensor | None,
+        grid: torch.Tensor | None,
+        particles: ParticleBatch | None,
+        slice_features: torch.Tensor | None,
+    ) -> torch.Tensor:
         """Return `(B, T, hidden)`. The inputs are those of `NUViTModel.forward`."""
-        tokens, positions = self._image_tokens(pixel_values, grid)
+        if isinstance(self.tokenizer, SliceTokens):
+            if slice_features is None:
+                if particles is None:
+                    raise ValueError(NEEDS_POSES)
+                slice_features = self.tokenizer.features(self.tokenizer.volumes(particles))
+            tokens, positions = self.tokenizer(slice_features)
+        elif pixel_values is None:
+            raise ValueError(f"A model with {self.config.token_kind} tokens needs pixel_values.")
+        else:
+            tokens, positions = self._image_tokens(pixel_values, grid)
         tokens = tokens + self.positions(positions)
         if self.cls_token is not None:
             tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], 1)
@@ -54,7 +77,7 @@ class NUViTEmbeddings(nn.Module):
         if values.ndim == 4:
             if not (values.is_floating_point() or values.is_complex()):
                 raise ValueError(f"pixel_values has type {values.dtype}. Normalise the images, or use the processor.")
-            values = conform(values, config.num_channels, config.image_size)
+            values = conform(values, config.num_channels, config.image_size, config.resampling)
             if config.token_kind == "pixels":
                 return self.tokenizer(values)
             values = sample_spectrum(values, config.grid, config.nufft_backend)

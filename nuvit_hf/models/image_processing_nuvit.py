@@ -11,9 +11,19 @@ from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 from .configuration_nuvit import NUViTConfig
 from .grids import Grid, check_grid
 from .pixel_arrays import VALUE_SCALES, channels_first, full_scale
+from .slice_tokens import NEEDS_POSES
 from .transform import conform, sample_spectrum
 
-_FROM_CONFIG = ("num_channels", "token_kind", "grid_kind", "num_shells", "num_angles", "max_frequency", "full_turn")
+_FROM_CONFIG = (
+    "num_channels",
+    "token_kind",
+    "resampling",
+    "grid_kind",
+    "num_shells",
+    "num_angles",
+    "max_frequency",
+    "full_turn",
+)
 _PER_CALL = ("num_shells", "num_angles", "image_mean", "image_std", "do_rescale", "do_normalize", "value_scale")
 
 
@@ -25,6 +35,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         image_mean, image_std: One value, or one per channel, in the units that rescaling gives.
         value_scale: How stored values are rescaled; see `pixel_arrays.full_scale`.
         do_rescale, do_normalize: Turn those steps off for images that have had them.
+        particle_calibration: For a model of cryo-EM particles, the field of view, sign and noise of its training data.
 
     The other arguments are `NUViTConfig`'s.
     """
@@ -36,6 +47,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         size: int | dict[str, int] = 128,
         num_channels: int = 1,
         token_kind: str = "spectral",
+        resampling: str = "bilinear",
         grid_kind: str = "polar",
         num_shells: int = 128,
         num_angles: int = 128,
@@ -47,12 +59,14 @@ class NUViTImageProcessor(BaseImageProcessor):
         value_scale: str = "by_type",
         do_rescale: bool = True,
         do_normalize: bool = True,
+        particle_calibration: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.size = {"height": size, "width": size} if isinstance(size, int) else dict(size)
         self.num_channels = num_channels
         self.token_kind = token_kind
+        self.resampling = resampling
         self.grid_kind = grid_kind
         self.num_shells = num_shells
         self.num_angles = num_angles
@@ -64,6 +78,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         self.value_scale = value_scale
         self.do_rescale = do_rescale
         self.do_normalize = do_normalize
+        self.particle_calibration = particle_calibration
         self._check()
 
     @classmethod
@@ -87,13 +102,15 @@ class NUViTImageProcessor(BaseImageProcessor):
 
     def prepare_image(self, image: Any) -> torch.Tensor:
         """Return one image as `(num_channels, size, size)`, rescaled but not yet normalised."""
+        if self.token_kind == "slices":
+            raise ValueError(NEEDS_POSES)
         array = channels_first(image, self.num_channels)
         if array.dtype.kind in "fc" and not np.isfinite(array).all():
             raise ValueError("The image has NaN or infinite pixels. Replace them, for example with numpy.nan_to_num.")
         values = array.astype(np.complex64 if array.dtype.kind == "c" else np.float32, order="C")
         if self.do_rescale:
             values /= full_scale(array, self.value_scale)
-        return conform(torch.from_numpy(values)[None], self.num_channels, self.size["height"])[0]
+        return conform(torch.from_numpy(values)[None], self.num_channels, self.size["height"], self.resampling)[0]
 
     def normalize_images(self, images: torch.Tensor) -> torch.Tensor:
         """Normalise `(B, num_channels, H, W)` prepared images. The model takes the result as `pixel_values` too."""

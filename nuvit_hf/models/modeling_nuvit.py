@@ -12,6 +12,8 @@ from transformers.utils.generic import can_return_tuple
 from .configuration_nuvit import NUViTConfig
 from .embeddings import FourierPositions, NUViTEmbeddings
 from .encoder import NUViTLayer
+from .half_disc import ParticleBatch
+from .volumes import FourierVolumes
 
 
 class NUViTPreTrainedModel(PreTrainedModel):
@@ -29,6 +31,11 @@ class NUViTPreTrainedModel(PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, FourierPositions):
             initialization.normal_(module.frequencies, std=self.config.position_bandwidth)
+        elif isinstance(module, FourierVolumes):
+            initialization.copy_(module.voxels, torch.arange(len(module.voxels)))
+            initialization.zeros_(module.fixed)
+            initialization.constant_(module.scale, len(module.voxels) ** -0.5)
+            initialization.normal_(module.weight, std=self.config.initializer_range)
         elif isinstance(module, NUViTEmbeddings) and module.cls_token is not None:
             initialization.normal_(module.cls_token, std=self.config.initializer_range)
 
@@ -50,8 +57,12 @@ class NUViTModel(NUViTPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        pixel_values: torch.Tensor,
+        pixel_values: torch.Tensor | None = None,
         grid: torch.Tensor | None = None,
+        spectra: torch.Tensor | None = None,
+        ctf: torch.Tensor | None = None,
+        rotations: torch.Tensor | None = None,
+        slice_features: torch.Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         **kwargs: Any,
@@ -62,10 +73,15 @@ class NUViTModel(NUViTPreTrainedModel):
             pixel_values: The processor's spectra, `(B, C, shells, angles, 2)` at any resolution of the config's grid.
                 Or normalised images, `(B, C, H, W)`, which go through the processor's own transform here.
             grid: The processor's `(B, 4)` description of its grid, checked when given.
+            spectra, ctf, rotations: For slice tokens, in place of `pixel_values`: the fields of a `ParticleBatch`.
+            slice_features: Or what `SliceTokens.features` makes of those, where that is already at hand.
         """
         keep_weights = self.config.output_attentions if output_attentions is None else output_attentions
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        tokens = self.embeddings(pixel_values, grid)
+        particles = (
+            None if spectra is None or ctf is None or rotations is None else ParticleBatch(spectra, ctf, rotations)
+        )
+        tokens = self.embeddings(pixel_values, grid, particles, slice_features)
         states, attentions = [], []
         for layer in self.layers:
             if keep_states:
@@ -95,9 +111,13 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        pixel_values: torch.Tensor,
+        pixel_values: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
         grid: torch.Tensor | None = None,
+        spectra: torch.Tensor | None = None,
+        ctf: torch.Tensor | None = None,
+        rotations: torch.Tensor | None = None,
+        slice_features: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
         """Classify a batch; the inputs are those of `NUViTModel.forward`.
@@ -106,7 +126,7 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
             labels: `(B,)` class numbers, `(B, num_labels)` floats for several labels at once, or regression targets.
                 `config.problem_type` chooses the loss; left unset, it follows from the labels, as in ViT.
         """
-        outputs = self.nuvit(pixel_values, grid=grid, return_dict=True, **kwargs)
+        outputs = self.nuvit(pixel_values, grid, spectra, ctf, rotations, slice_features, return_dict=True, **kwargs)
         logits = self.classifier(outputs.pooler_output)
         return ImageClassifierOutput(
             loss=None if labels is None else self.loss_function(labels, logits, self.config),

@@ -5,21 +5,26 @@ from torch.nn.functional import interpolate
 
 from .grids import Grid
 from .nufft import NUFFT
+from .resampling import fourier_resize
 from .tables import cached_tables
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, as in Pillow
 
 
-def conform(images: torch.Tensor, num_channels: int, image_size: int) -> torch.Tensor:
+def conform(images: torch.Tensor, num_channels: int, image_size: int, resampling: str) -> torch.Tensor:
     """Bring `(B, C, H, W)` images to `(B, num_channels, image_size, image_size)`, in float32 or complex64."""
     if images.is_complex():
-        return torch.complex(*(conform(part, num_channels, image_size) for part in (images.real, images.imag)))
+        return torch.complex(
+            *(conform(part, num_channels, image_size, resampling) for part in (images.real, images.imag))
+        )
     images, channels = images.float(), images.shape[1]
     if (channels, num_channels) == (3, 1):
         images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
     elif channels not in (1, num_channels):
         raise ValueError(f"The image has {channels} channels, but the model takes {num_channels}, or a gray image.")
-    if images.shape[2:] != (image_size, image_size):
+    if resampling == "fourier":
+        images = fourier_resize(images, image_size, 2)
+    elif images.shape[2:] != (image_size, image_size):
         images = interpolate(images, (image_size, image_size), mode="bilinear", antialias=True)
     return images.expand(-1, num_channels, -1, -1)
 

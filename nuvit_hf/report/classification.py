@@ -5,7 +5,6 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import yaml
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy.special import softmax
@@ -13,8 +12,8 @@ from scipy.special import softmax
 from nuvit_hf.data.examples import Examples
 from nuvit_hf.models.grids import Grid
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
-from nuvit_hf.report.page import Section, plot_style, render_page, score_table
-from nuvit_hf.report.plots import gallery, show_image, training_curves
+from nuvit_hf.report.page import Section, plot_style, provenance, render_page, score_table
+from nuvit_hf.report.plots import gallery, show_image, show_spectrum, training_curves
 
 _MISTAKES = 12
 _NAMED_CLASSES = 30
@@ -52,11 +51,8 @@ def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
     left, *spectra = figure.subplots(1, 3)
     show_image(left, image)
     left.set_title("Image")
-    gray, side = image.mean(0), 4 * image.shape[-1]
-    amplitude = np.abs(np.fft.fftshift(np.fft.fft2(gray - gray.mean(), (side, side))))
     for axes, title in zip(spectra, ("Log amplitude", "The grid"), strict=True):
-        axes.imshow(np.log(amplitude + 0.1 * np.median(amplitude) + 1e-30), cmap="magma", extent=(-1, 1, 1, -1))
-        axes.set(title=title, xlabel="kx / Nyquist", ylabel="ky / Nyquist", xticks=(-1, 0, 1), yticks=(-1, 0, 1))
+        show_spectrum(axes, image, title)
     points = grid.points()[:: math.ceil(grid.num_shells / 32), :: math.ceil(grid.num_angles / 64)] / math.pi
     spectra[1].scatter(points[..., 1], points[..., 0], s=1.2, color="cyan", linewidths=0)
     return figure
@@ -104,13 +100,11 @@ def classification_report(
         Section("Confusion matrix", "On the validation split.", figure=confusion),
         _mistakes(validation, logits, processor),
     ]
-    if processor.token_kind != "pixels":
+    if processor.token_kind in ("spectral", "wave_packets"):
         grid = processor.grid
         text = f"The model reads the spectrum at {grid.num_shells} × {grid.num_angles} points of a {grid.kind} grid."
         if grid.span < 2 * math.pi:
             text += " A real image's spectrum is symmetric, so half of it is enough."
         sample = validation.source.pictures(validation.rows[:1], processor)[0]
         sections.append(Section("What the model sees", text, figure=grid_figure(sample, grid)))
-    sections.append(Section("Recipe", code=yaml.safe_dump(record["recipe"], sort_keys=False)))
-    sections.append(Section("Versions", ", ".join(f"{key} {value}" for key, value in record["versions"].items())))
-    return render_page(f"NUViT run: {name}", sections)
+    return render_page(f"NUViT run: {name}", sections + provenance(record))

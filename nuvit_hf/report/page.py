@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
+import yaml
 from matplotlib.figure import Figure
 
 _STYLE: dict[Any, Any] = {
@@ -40,6 +41,14 @@ def score_table(results: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
     """Lay out scores with a row per split."""
     names = list(next(iter(results.values())))
     return [["split", *names], *([split, *(f"{row[name]:.4f}" for name in names)] for split, row in results.items())]
+
+
+def provenance(record: Mapping[str, Any]) -> list[Section]:
+    """Return the sections that say how a run was made."""
+    return [
+        Section("Recipe", code=yaml.safe_dump(record["recipe"], sort_keys=False)),
+        Section("Versions", ", ".join(f"{name} {version}" for name, version in record["versions"].items())),
+    ]
 
 
 def _inline(figure: Figure) -> str:

@@ -17,6 +17,14 @@ def show_image(axes: Axes, image: NDArray[np.floating]) -> None:
     axes.set_axis_off()
 
 
+def show_spectrum(axes: Axes, image: NDArray[np.floating], title: str) -> None:
+    """Draw the log amplitude of a `(C, H, W)` image's spectrum."""
+    gray = image.mean(0)
+    amplitude = np.abs(np.fft.fftshift(np.fft.fft2(gray - gray.mean(), np.maximum(gray.shape, 128).tolist())))
+    axes.imshow(np.log(amplitude + 0.1 * np.median(amplitude) + 1e-30), cmap="magma", extent=(-1, 1, 1, -1))
+    axes.set(title=title, xlabel="kx / Nyquist", ylabel="ky / Nyquist", xticks=(-1, 0, 1), yticks=(-1, 0, 1))
+
+
 def gallery(images: NDArray[np.floating], captions: Sequence[str], columns: int = 6) -> Figure:
     """Draw `(N, C, H, W)` images in rows."""
     rows = math.ceil(len(images) / columns)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from nuvit_hf.data.examples import Survey
+from nuvit_hf.models.slicing import even_size
 from nuvit_hf.train.hardware import fastest_precision
 from nuvit_hf.train.recipe import Settings
 
@@ -86,5 +87,36 @@ def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Set
         "model": model | derived,
         # No mirroring: it would erase any class that differs from another by its handedness.
         "augmentation": {"shift": 1 / 16},
-        "training": schedule(count, row.examples_seen, row.max_epochs, row.max_batch, device),
+        "training": schedule(count, row.examples_seen, row.max_epochs, row.max_batch, device)
+        | {"label_smoothing": 0.1},
     }
+
+
+def classification_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
+    """Return the recipe for any kind of labelled data. Particles get slice tokens if they have poses."""
+    if survey.kind == "images":
+        return image_defaults(survey, count, device, chosen)
+    if chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spectral") == "slices":
+        model = {"token_kind": "slices", "image_size": min(survey.side, 48 if device.type == "cpu" else 64)}
+        model |= {"num_volumes": 48, "num_rings": 3, "num_wedges": 2}
+        model |= encoder_settings(chosen.get("hidden_size", 64), 2) | {"pooling": "cls"}
+        training = schedule(count, 300_000, 20, 256, device)
+        return {"model": model, "training": training}
+    paper = {"token_kind": "spectral", "resampling": "fourier", "image_size": min(survey.side, 64)}
+    recipe = image_defaults(survey, count, device, paper | chosen)
+    # A particle turned or mirrored is another view of the same molecule.
+    return recipe | {"augmentation": {"shift": 1 / 32, "turn": True}}
+
+
+def reconstruction_defaults(
+    box: int, pixel_size: float, count: int, device: torch.device, chosen: Settings
+) -> Settings:
+    """Return the recipe for `count` training particles. Training sees them at about 10 Å a pixel."""
+    band = min(box, max(32, min(even_size(box * pixel_size / 12), 48 if device.type == "cpu" else 64)))
+    model: Settings = {"token_kind": "slices", "image_size": band, "num_volumes": 12, "latent_size": 6}
+    model |= encoder_settings(chosen.get("hidden_size", 48), 2) | {"pooling": "cls"}
+    if chosen.get("token_kind", "slices") != "slices":
+        survey = Survey("particles", band, 1, "as_stored", False)
+        model = image_defaults(survey, count, device, model | chosen)["model"]
+    training = schedule(count, 200_000, 25, 256, device) | {"precision": "float32"}
+    return {"model": model, "training": training}

@@ -14,11 +14,11 @@ from transformers.utils import logging as transformers_logging
 
 from nuvit_hf.data.batches import BatchedArrays, keep_batch
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.train.hardware import best_device, keep_freed_memory
+from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
 from nuvit_hf.train.recipe import Recipe
+from nuvit_hf.train.run_folder import CHECKPOINTS
 
-CHECKPOINTS = "checkpoints"
 _COMPLETE = "complete"
 _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10
@@ -79,7 +79,6 @@ def fit(
     score: Callable[[Any], dict[str, float]] | None = None,
 ) -> list[dict[str, float]]:
     """Train the model in place, from the last checkpoint in the run folder if there is one. Return `Trainer`'s log."""
-    keep_freed_memory()
     schedule, device = recipe.training, best_device()
     steps = math.ceil(schedule.epochs * math.ceil(len(train_set) / schedule.batch_size))
     logging_steps = max(1, steps // (_CHECKPOINTS_PER_RUN * _LOGS_PER_CHECKPOINT))

@@ -67,7 +67,10 @@ def make_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.Optimize
     known = set(map(id, matrices))
     groups = [
         {"params": matrices, "weight_decay": schedule.weight_decay, "muon": schedule.optimizer == "muon"},
-        {"params": [weight for weight in model.parameters() if id(weight) not in known], "weight_decay": 0.0},
+        {
+            "params": [weight for weight in model.parameters() if weight.requires_grad and id(weight) not in known],
+            "weight_decay": 0.0,
+        },
     ]
     return Muon(groups, lr=schedule.learning_rate, betas=(0.9, 0.99), fused=True)
 

@@ -4,7 +4,7 @@ import difflib
 import inspect
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeVar
 
 import yaml
 from huggingface_hub.errors import StrictDataclassError
@@ -15,6 +15,7 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 
 Settings = dict[str, Any]
+RecipeSource = str | Path | Mapping[str, Any] | None
 MODEL_SETTINGS = inspect.get_annotations(NUViTConfig)
 
 
@@ -22,13 +23,25 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class DataOptions(_Section):
-    """How DATA is read. Whatever is None is found from the data."""
+class SplitOptions(_Section):
+    """With no fraction, a tenth of the examples is held out, up to 2,500."""
+
+    validation_fraction: float | None = Field(None, gt=0, lt=1)
+
+
+class DataOptions(SplitOptions):
+    """How labelled data is read. Whatever is None is found from the data."""
 
     label_column: str | None = None
     group_by: str | None = None
-    validation_fraction: float | None = Field(None, gt=0, lt=1)
     value_scale: Literal["8_bit", "as_stored"] | None = None
+
+
+class MapOptions(_Section):
+    """The states' maps are the consensus plus at most `num_changes` changes, on a box of at most `box_size`."""
+
+    num_changes: int = Field(24, ge=1, le=256)
+    box_size: int = Field(128, ge=16, le=512, multiple_of=2)
 
 
 class Schedule(_Section):
@@ -41,17 +54,15 @@ class Schedule(_Section):
     weight_decay: float = Field(0.05, ge=0)
     warmup_fraction: float = Field(0.03, ge=0, le=1)
     decay_fraction: float = Field(0.7, ge=0, le=1)
-    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
     precision: Literal["float32", "bfloat16"] = "float32"
 
 
 class Recipe(_Section):
-    """`model` holds `NUViTConfig` settings."""
+    """What every task's recipe has. `model` holds `NUViTConfig` settings."""
 
     seed: int = Field(0, ge=0, lt=2**32)
-    data: DataOptions = DataOptions()
     model: Settings = {}
-    augmentation: Augmentation = Augmentation()
     training: Schedule = Schedule()
 
     @field_validator("model")
@@ -67,22 +78,39 @@ class Recipe(_Section):
                 raise ValueError(f"{name} is {value!r}. {error.errors()[0]['msg']}") from error
         return typed
 
-    def over(self, defaults: Settings) -> "Recipe":
+    def over(self, defaults: Settings) -> Self:
         """Fill in what this recipe leaves unsaid."""
         said = self.model_dump(exclude_unset=True)
         merged = {key: defaults[key] | value for key, value in said.items() if isinstance(defaults.get(key), dict)}
-        return Recipe(**(defaults | said | merged))
+        return type(self)(**(defaults | said | merged))
 
-    def config(self, origin: str, **extra: Any) -> NUViTConfig:
-        """Build the model's config. `origin` names the recipe in errors."""
+    def config(self, origin: RecipeSource, **extra: Any) -> NUViTConfig:
+        """Build the model's config. `origin` is what the recipe was read from, for errors."""
         try:
             return NUViTConfig(**self.model, **extra)
         except (ValueError, StrictDataclassError) as error:
-            raise InputError(f"{origin}, model: {' '.join(str(error).split())}") from error
+            raise InputError(f"{_name(origin)}, model: {' '.join(str(error).split())}") from error
 
     def as_yaml(self, compact: bool = False) -> str:
         """Return text that `read_recipe` reads back, with a line for each key or, if `compact`, fewer."""
         return yaml.safe_dump(self.model_dump(), sort_keys=False, default_flow_style=None if compact else False)
+
+
+class ClassificationRecipe(Recipe):
+    data: DataOptions = DataOptions()
+    augmentation: Augmentation = Augmentation()
+
+
+class ReconstructionRecipe(Recipe):
+    data: SplitOptions = SplitOptions()
+    maps: MapOptions = MapOptions()
+
+
+Kind = TypeVar("Kind", bound=Recipe)
+
+
+def _name(recipe: RecipeSource) -> str:
+    return str(recipe) if isinstance(recipe, str | Path) else "The recipe"
 
 
 def _unknown(key: object, known: Iterable[str]) -> str:
@@ -90,11 +118,12 @@ def _unknown(key: object, known: Iterable[str]) -> str:
     return f"{key} is not a known key. " + (f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(known)}")
 
 
-def read_recipe(recipe: str | Path | Mapping[str, Any] | None) -> Recipe:
-    """Check a YAML file, or the same settings as a mapping."""
-    origin, settings = "The recipe", recipe
+def read_recipe(recipe: RecipeSource, kind: type[Kind], **overrides: Any) -> Kind:
+    """Check a YAML file, or the same settings as a mapping. `overrides` that are not None replace its own."""
+    if any(value is not None for value in overrides.values()):
+        return read_recipe(overrides, kind).over(read_recipe(recipe, kind).model_dump(exclude_unset=True))
+    origin, settings = _name(recipe), recipe
     if isinstance(recipe, str | Path):
-        origin = str(recipe)
         try:
             settings = yaml.safe_load(Path(recipe).read_bytes())
         except (OSError, yaml.YAMLError) as error:
@@ -102,14 +131,14 @@ def read_recipe(recipe: str | Path | Mapping[str, Any] | None) -> Recipe:
                 f"{origin} cannot be read as YAML ({' '.join(str(error).split())}). Correct it."
             ) from error
     if not isinstance(settings, Mapping | None):
-        raise InputError(f"{origin} must hold 'key: value' lines, under {', '.join(Recipe.model_fields)}.")
+        raise InputError(f"{origin} must hold 'key: value' lines, under {', '.join(kind.model_fields)}.")
     try:
-        return Recipe.model_validate({key: value for key, value in (settings or {}).items() if value is not None})
+        return kind.model_validate({key: value for key, value in (settings or {}).items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
         *sections, key = map(str, first["loc"])
         if first["type"] == "extra_forbidden":
-            owner = type(getattr(Recipe(), sections[0])) if sections else Recipe
+            owner = type(getattr(kind(), sections[0])) if sections else kind
             where, problem = sections, _unknown(key, owner.model_fields)
         else:
             where, problem = [*sections, key], first["msg"].removeprefix("Value error, ")

@@ -2,10 +2,12 @@
 
 import json
 import platform
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -14,8 +16,10 @@ from nuvit_hf import __version__
 from nuvit_hf.data.class_folders import RUN_RECORD
 from nuvit_hf.io.atomic import SCRATCH_PREFIX, atomic_path
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.train.recipe import Recipe
 
 FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"
 Record = dict[str, Any]
 _LOCK = ".lock"
 _LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "numpy")
@@ -40,6 +44,22 @@ def write_record(folder: Path, record: Record) -> None:
     """Replace the run's record. One with "results" marks the run as finished."""
     with atomic_path(folder / RUN_RECORD) as path:
         path.write_text(json.dumps(record, indent=2) + "\n")
+
+
+@contextmanager
+def finishing(folder: Path, record: Record, recipe: Recipe) -> Iterator[Path]:
+    """Yield a scratch folder for the run's results. Then move them in, and only then mark the run as finished."""
+    with TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
+        yield Path(scratch)
+        Path(scratch, "recipe.yaml").write_text(recipe.as_yaml(), encoding="utf-8")
+        for path in Path(scratch).iterdir():
+            if path.suffix == ".safetensors":
+                shutil.copymode(folder / RUN_RECORD, path)  # its library leaves it private
+            shutil.rmtree(folder / path.name, ignore_errors=True)  # a folder from a finish that was cut short
+            path.replace(folder / path.name)
+    write_record(folder, record)
+    for leftover in (folder / CHECKPOINTS, *folder.glob(f"{SCRATCH_PREFIX}*")):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def refuse_foreign(folder: Path) -> None:

@@ -6,8 +6,13 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
         "evaluation": ["evaluate"],
-        "prediction": ["predict"],
+        "inspection": ["inspect"],
+        "latents": ["embed", "volumes"],
         "lattice_simulation": ["simulate_lattices"],
+        "map_comparison": ["fsc"],
+        "particle_simulation": ["simulate_particles"],
+        "prediction": ["predict"],
+        "reconstruction": ["reconstruct"],
         "training": ["train"],
     },
 )

@@ -1,20 +1,31 @@
 """`nuvit evaluate`: a classifier's scores on labelled data."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from nuvit_hf.data.columns import Columns
 from nuvit_hf.data.examples import Examples
 from nuvit_hf.data.loading import load_splits
+from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.data.splits import Splits, training_splits
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.metrics.classification import score_logits
-from nuvit_hf.train.recipe import Recipe
+from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
+from nuvit_hf.train.recipe import ClassificationRecipe
 from nuvit_hf.train.run_folder import Record, read_record
-from nuvit_hf.workflows.inference import class_names, compute_logits, load_classifier
+from nuvit_hf.workflows.ceiling import ceiling_scores
+from nuvit_hf.workflows.inference import class_names, classify, load_config, load_model
+from nuvit_hf.workflows.reconstruction_scores import score_reconstruction
 
 
-def evaluate(model: str | Path, data: str | Path, *, label_column: str | None = None) -> dict[str, Any]:
+def evaluate(
+    model: str | Path,
+    data: str | Path,
+    *,
+    label_column: str | None = None,
+    true_volumes: str | Path | None = None,
+    **files: Unpack[ParticleFiles],
+) -> dict[str, Any]:
     """Score a model on the data's test split, matching classes by name.
 
     Failing a test split, it takes the validation split: the data's own or, if the run was trained on this data, the
@@ -22,23 +33,34 @@ def evaluate(model: str | Path, data: str | Path, *, label_column: str | None = 
 
     Args:
         label_column: By default, the one that the run was trained on.
+        true_volumes: For simulated particles, the folder of their classes' maps. Adds "ceiling_accuracy" and
+            "ceiling_top5_accuracy", the scores of a matched filter that is given those maps. A reconstruction
+            needs it, and gets the scores of `score_reconstruction`.
+        files: For particles, the options of `io.read_particles`.
     Returns:
         "split", "count", "accuracy", "top5_accuracy", "balanced_accuracy", "macro_f1" and "kappa".
     """
-    classifier, processor = load_classifier(model)
+    if load_config(model).map_layout:
+        if true_volumes is None:
+            raise InputError(f"{model} is a reconstruction, which is scored against true maps. Give --true-volumes.")
+        return score_reconstruction(model, data, Path(true_volumes), label_column, **files)
+    classifier, processor = load_model(model, NUViTForImageClassification)
     if classifier.config.problem_type not in (None, "single_label_classification") or classifier.num_labels < 2:
         raise InputError(f"{model} does not pick one class of several, which is what evaluate scores. Use predict.")
     record = read_record(Path(model))
-    recipe = Recipe(**record["recipe"]) if record else Recipe()
+    recipe = ClassificationRecipe(**record["recipe"]) if record else ClassificationRecipe()
     columns = Columns(label_column, usual_label=recipe.data.label_column, usual_group=recipe.data.group_by)
-    splits = load_splits(data, columns)
+    splits = load_splits(data, columns, **files)
     name, examples = _unseen_split(splits, str(data), record, recipe)
     examples = examples.relabel(class_names(classifier.config), str(model))
-    logits = compute_logits(classifier, examples.source.inputs(examples.rows, processor), len(examples))
-    return {"split": name, "count": len(examples), **score_logits(logits, examples.labels)}
+    ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes))
+    logits = classify(classifier, processor, examples.source, examples.rows)
+    return {"split": name, "count": len(examples), **score_logits(logits, examples.labels), **ceiling}
 
 
-def _unseen_split(splits: Splits, data: str, record: Record | None, recipe: Recipe) -> tuple[str, Examples]:
+def _unseen_split(
+    splits: Splits, data: str, record: Record | None, recipe: ClassificationRecipe
+) -> tuple[str, Examples]:
     for name in ("test", "validation"):
         if name in splits:
             return name, splits[name]

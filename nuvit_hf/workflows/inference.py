@@ -1,7 +1,8 @@
 """Open a saved classifier, and run it over data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,13 +11,18 @@ from safetensors import SafetensorError
 from tqdm.auto import tqdm
 from transformers import PreTrainedConfig
 
-from nuvit_hf.data.examples import Arrays
+from nuvit_hf.data.examples import Arrays, Rows, Source
 from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
-from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
+from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification, NUViTPreTrainedModel
+from nuvit_hf.models.slice_tokens import SliceTokens
 from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.run_folder import read_record
+
+Model = TypeVar("Model", bound=NUViTPreTrainedModel)
+_SLICE_BATCH = 32  # keeps the slices in the cache
 
 
 def load_config(model: str | Path) -> NUViTConfig:
@@ -37,12 +43,17 @@ def load_config(model: str | Path) -> NUViTConfig:
     return NUViTConfig.from_dict(settings)
 
 
-def load_classifier(model: str | Path) -> tuple[NUViTForImageClassification, NUViTImageProcessor]:
-    """Load a classifier in float32 on the best device, with its processor."""
+def load_model(model: str | Path, kind: type[Model]) -> tuple[Model, NUViTImageProcessor]:
+    """Load a model of this class in float32 on the best device, with its processor."""
     config = load_config(model)
+    if config.architectures != [kind.__name__]:
+        raise InputError(
+            f"{model} holds a {', '.join(config.architectures or ['config alone'])}, but this command needs a "
+            f"{kind.__name__}. predict takes runs of nuvit train; embed and volumes, of nuvit reconstruct."
+        )
     try:
         processor = NUViTImageProcessor.from_pretrained(model)
-        classifier, loading = NUViTForImageClassification.from_pretrained(
+        network, loading = kind.from_pretrained(
             model, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
         )
     except (OSError, SafetensorError) as error:
@@ -50,8 +61,29 @@ def load_classifier(model: str | Path) -> tuple[NUViTForImageClassification, NUV
             f"{model} is incomplete or damaged ({first_line(error)}). Save the model and its processor again."
         ) from error
     if loading["missing_keys"]:
-        raise InputError(f"{model} has no trained {min(loading['missing_keys'])}. Train it with nuvit train --from.")
-    return classifier.to(best_device()), processor
+        raise InputError(f"{model} lacks the weight {min(loading['missing_keys'])}. Save the model again.")
+    return network.to(best_device()), processor
+
+
+@torch.inference_mode()
+def fixed_inputs(model: NUViTForImageClassification, chunks: Iterable[Arrays]) -> Iterator[Arrays]:
+    """Compute once what training does not change: a classifier's volumes are fixed, so its slice features are."""
+    tokenizer = model.nuvit.embeddings.tokenizer
+    if not isinstance(tokenizer, SliceTokens):
+        yield from chunks
+        return
+    tables = tokenizer.volumes.tables()
+    for chunk in chunks:
+        parts = ParticleBatch.from_arrays(chunk).to(model.device).split(_SLICE_BATCH)
+        features = [tokenizer.features(tokenizer.volumes(part, tables)) for part in parts]
+        yield {"slice_features": torch.cat(features).cpu().numpy()}
+
+
+def classify(
+    model: NUViTForImageClassification, processor: NUViTImageProcessor, source: Source, rows: Rows
+) -> NDArray[np.float32]:
+    """Return `(len(rows), num_labels)` logits, reading the inputs as they are needed."""
+    return compute_logits(model, fixed_inputs(model, source.inputs(rows, processor)), len(rows))
 
 
 @torch.inference_mode()

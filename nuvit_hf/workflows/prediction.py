@@ -2,18 +2,26 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from scipy.special import expit, softmax
 
 from nuvit_hf.data.loading import load_unlabelled
+from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.workflows.inference import class_names, compute_logits, load_classifier
+from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
+from nuvit_hf.workflows.inference import class_names, classify, load_model
 
 
-def predict(model: str | Path, files: str | Path | Iterable[str | Path], *, top_k: int = 1) -> list[dict[str, Any]]:
-    """Classify files, and all images below any folders among them.
+def predict(
+    model: str | Path,
+    files: str | Path | Iterable[str | Path],
+    *,
+    top_k: int = 1,
+    **particle_files: Unpack[ParticleFiles],
+) -> list[dict[str, Any]]:
+    """Classify image files, all images below any folders among them, and every particle of any particle files.
 
     Returns:
         A row of "file", "label" and "score" for each of an image's `top_k` best classes, best first. The score is
@@ -21,12 +29,14 @@ def predict(model: str | Path, files: str | Path | Iterable[str | Path], *, top_
     """
     if top_k < 1:
         raise InputError(f"--top-k is {top_k}, but must be at least 1.")
-    sources = load_unlabelled([Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files])
-    classifier, processor = load_classifier(model)
+    sources = load_unlabelled(
+        [Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files], **particle_files
+    )
+    classifier, processor = load_model(model, NUViTForImageClassification)
     classes, problem, answers = class_names(classifier.config), classifier.config.problem_type, []
     for source in sources:
         rows = np.arange(len(source))
-        scores = compute_logits(classifier, source.inputs(rows, processor), len(rows))
+        scores = classify(classifier, processor, source, rows)
         if problem != "regression":
             exclusive = problem != "multi_label_classification" and len(classes) > 1
             scores = softmax(scores, axis=1) if exclusive else expit(scores)

@@ -4,7 +4,7 @@ import pytest
 from particle_oracle import LOPSIDED, Project, write_pdb
 
 from nuvit_hf.simulate import particle_survey
-from nuvit_hf.workflows.simulate_particles import simulate_particles
+from nuvit_hf.workflows import simulate_particles
 
 
 @pytest.fixture(scope="session")

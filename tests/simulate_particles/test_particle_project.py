@@ -14,7 +14,7 @@ from nuvit_hf.cli.simulate_particles import particles
 from nuvit_hf.io import InputError, read_particles, relion_project
 from nuvit_hf.io.relion_project import RelionProject
 from nuvit_hf.simulate import microscope
-from nuvit_hf.workflows.simulate_particles import simulate_particles
+from nuvit_hf.workflows import simulate_particles
 
 HINGE = {"preset": "hinge", "moving": "A:4-5", "hinge": "A:1", "states": 3}
 

@@ -11,7 +11,7 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.metrics.classification import score_logits
 from nuvit_hf.train.defaults import image_defaults
 from nuvit_hf.train.optimizers import make_optimizer
-from nuvit_hf.train.recipe import Schedule, read_recipe
+from nuvit_hf.train.recipe import ClassificationRecipe, Schedule, read_recipe
 
 
 @pytest.mark.parametrize(
@@ -29,20 +29,22 @@ from nuvit_hf.train.recipe import Schedule, read_recipe
 def test_a_bad_recipe_names_its_key(tmp_path, text, message):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_recipe(tmp_path / "r.yaml")
+        read_recipe(tmp_path / "r.yaml", ClassificationRecipe)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_recipe_as_people_type_it(tmp_path, encoding):
     text = "# mine\r\ndata:\r\nmodel:\r\n  layer_norm_eps: 1e-5\r\ntraining:\r\n  learning_rate: 1e-4\r\n"
     (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
-    recipe = read_recipe(tmp_path / "r.yaml")
+    recipe = read_recipe(tmp_path / "r.yaml", ClassificationRecipe)
     assert (recipe.training.learning_rate, recipe.model) == (1e-4, {"layer_norm_eps": 1e-5})
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("training/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[2].glob("training/lattices*.yaml")), ids=lambda path: path.name
+)
 def test_the_committed_recipes_are_valid(path):
-    given = read_recipe(path)
+    given = read_recipe(path, ClassificationRecipe)
     defaults = image_defaults(Survey("images", 64, 1, "8_bit", False), 1000, torch.device("cpu"), given.model)
     assert given.over(defaults).config(path.name).to_dict().items() >= given.model.items()
 
@@ -63,7 +65,7 @@ def test_the_committed_recipes_are_valid(path):
 )
 def test_the_defaults_fit_whatever_the_user_chose(side, count, device, chosen):
     defaults = image_defaults(Survey("images", side, 3, "8_bit", False), count, torch.device(device), chosen)
-    recipe = read_recipe({"model": chosen}).over(defaults)
+    recipe = read_recipe({"model": chosen}, ClassificationRecipe).over(defaults)
     assert recipe.config("").to_dict().items() >= chosen.items()
     assert recipe.training.epochs * np.ceil(count / recipe.training.batch_size) >= 100
 

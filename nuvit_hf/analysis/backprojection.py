@@ -1,0 +1,101 @@
+"""Maps from particles with known poses, by weighted insertion of their slices."""
+
+import torch
+
+from nuvit_hf.metrics.fsc import shell_radii, shell_sums, spectra_correlation
+from nuvit_hf.models.half_disc import CPU, ParticleBatch, half_disc
+from nuvit_hf.models.slicing import Stencil, table_rows, taper
+
+_AXES = (-3, -2, -1)
+_REGULARISATION = 0.01  # of a shell's mean weight: tames voxels that few particles reach
+
+
+class Backprojection:
+    """Accumulates F maps at once: the regression of the particles on F features of each.
+
+    With the single feature 1 that is the ordinary CTF-corrected map. Several features must be uncorrelated with each
+    other and with the views, and have a mean square of 1.
+
+    Args:
+        grid_size: The side of the Fourier grid, at least `box_size`. Twice the molecule's diameter is accurate.
+    """
+
+    def __init__(self, box_size: int, grid_size: int, num_features: int = 1) -> None:
+        self.box_size, self.grid_size = box_size, grid_size
+        self.sums = torch.zeros(table_rows(grid_size), 2, num_features)
+        self.weights = torch.zeros(table_rows(grid_size))
+
+    def add(self, batch: ParticleBatch, features: torch.Tensor | None = None) -> None:
+        """Insert particles, with their `(B, F)` features if there are any."""
+        spectra, ctf, rotations = batch.cropped(self.box_size)
+        if not len(ctf):
+            return
+        stencil = Stencil.of(rotations, half_disc(self.box_size, CPU), self.box_size, self.grid_size).scaled(ctf)
+        stencil.spread(ctf, self.weights)
+        if features is None:
+            stencil.spread(torch.view_as_complex(stencil.oriented(spectra)), torch.view_as_complex(self.sums[..., 0]))
+        else:
+            stencil.spread_products(stencil.oriented(spectra), features, self.sums)
+
+    def _spectrum(self, values: torch.Tensor) -> torch.Tensor:
+        """Bring a column to the layout of `rfftn`, adding the opposite half plane's share to the plane x = 0."""
+        spectrum = torch.fft.ifftshift(values.view(self.grid_size, self.grid_size, -1), (0, 1))
+        spectrum[:, :, 0] += spectrum[:, :, 0].flip(0, 1).roll((1, 1), (0, 1)).conj()
+        return spectrum
+
+    def maps(self) -> torch.Tensor:
+        """Return the `(F, D, D, D)` maps, indexed [z, y, x] and centred on voxel D // 2."""
+        size, grid, count = self.box_size, self.grid_size, self.sums.shape[2]
+        weights, shells = self._spectrum(self.weights), shell_radii(grid).round().long()
+        typical = (shell_sums(weights, shells) / shell_sums(torch.ones_like(weights), shells)).float()
+        weights += (_REGULARISATION * typical).clamp(min=1e-30)[shells.clamp(max=grid // 2 - 1)]
+        inside, dimming = (torch.arange(size) - size // 2) % grid, taper(size, grid)
+        maps = torch.empty(count, size, size, size)
+        for number in range(count):
+            sums = self._spectrum(torch.complex(*self.sums[..., number].unbind(1)))
+            maps[number] = torch.fft.irfftn(sums.div_(weights))[inside][:, inside][:, :, inside] / dimming
+        return maps
+
+
+class HalfMaps:
+    """Two `Backprojection`s, one for each half of the particles."""
+
+    def __init__(self, box_size: int, grid_size: int, num_features: int = 1) -> None:
+        self.halves = [Backprojection(box_size, grid_size, num_features) for _ in range(2)]
+
+    def add(self, batch: ParticleBatch, half_set: torch.Tensor, features: torch.Tensor | None = None) -> None:
+        """Insert each particle into the half, 0 or 1, that `(B,)` `half_set` gives."""
+        for number, half in enumerate(self.halves):
+            rows = half_set == number
+            half.add(batch.select(rows), None if features is None else features[rows])
+
+    def maps(self) -> torch.Tensor:
+        """Return `(2, F, D, D, D)` maps."""
+        return torch.stack([half.maps() for half in self.halves])
+
+
+def filter_shells(volumes: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+    """Multiply the shells of `(..., D, D, D)` maps by `(..., D // 2)` gains, and clear the corners beyond them."""
+    size = volumes.shape[-1]
+    shells = shell_radii(size).round().long().clamp(max=size // 2)
+    spectra = torch.fft.rfftn(volumes, dim=_AXES) * torch.nn.functional.pad(gains, (0, 1))[..., shells]
+    return torch.fft.irfftn(spectra, dim=_AXES)
+
+
+def half_agreement(halves: torch.Tensor) -> torch.Tensor:
+    """Return the `(..., D // 2)` correlation of `(2, ..., D, D, D)` half maps, averaged over neighbouring shells."""
+    spectra = torch.fft.rfftn(halves, dim=_AXES)
+    curves = spectra_correlation(spectra[0], spectra[1], shell_radii(halves.shape[-1]).round().long())
+    curves[..., 0] = curves[..., 1]
+    rows = curves.reshape(-1, 1, curves.shape[-1])
+    return torch.avg_pool1d(rows, 3, 1, 1, count_include_pad=False).reshape(curves.shape).clamp(0, 1)
+
+
+def denoise(halves: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Merge `(2, F, D, D, D)` half maps into `(F, D, D, D)`, masked and Wiener-filtered by their agreement."""
+    merged = torch.empty_like(halves[0])
+    for number in range(len(merged)):
+        pair = halves[:, number] * mask
+        agreement = half_agreement(pair)
+        merged[number] = filter_shells(pair.mean(0), 2 * agreement / (1 + agreement)) * mask
+    return merged

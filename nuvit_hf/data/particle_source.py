@@ -1,0 +1,135 @@
+"""Cryo-EM particles as a `Source`, read with their poses or as images alone."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from nuvit_hf.data.columns import Columns
+from nuvit_hf.data.examples import Arrays, Examples, Rows, Survey, encode_labels, sample_rows
+from nuvit_hf.data.image_source import set_normalisation
+from nuvit_hf.data.particle_stream import Calibration, ParticleStream, centred_spectra, usable_box_size
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.particles import CTF_FIELDS, Particles
+from nuvit_hf.models.half_disc import CPU, half_disc, to_images
+from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+from nuvit_hf.models.resampling import fourier_resize
+
+_SUFFIXES = (".star", ".cs", ".mrcs")
+_LABEL_COLUMNS = ("rlnClassNumber", "alignments3D/class")
+_SAMPLE = 1000
+
+
+class ParticleFiles(TypedDict, total=False):
+    """The options of `io.read_particles`."""
+
+    data_dir: str | Path | None
+    passthrough: str | Path | None
+    poses: str | Path | None
+    ctf: str | Path | None
+
+
+def holds_particles(path: Path) -> bool:
+    """Tell whether a path is a particle file, or a folder with one in it."""
+    return any(file.suffix.lower() in _SUFFIXES for file in (path.glob("[!.]*") if path.is_dir() else [path]))
+
+
+def labelled_particles(particles: Particles, columns: Columns) -> Examples:
+    """Label particles by a column. Unless another group is named, the copies of an image form one."""
+    if not particles.columns:
+        raise InputError(f"{particles.path} is a bare stack, which has no labels. Give its .star or .cs file.")
+    label, group = columns.find(particles.columns, _LABEL_COLUMNS, str(particles.path))
+    values = particles.column(label)
+    if values.ndim > 1 or (values.dtype.kind == "f" and (values % 1 != 0).any()):
+        raise InputError(f"{particles.path}: {label} does not hold one class for each particle. Use --label-column.")
+    groups = particles.column(group) if group else particles.image_ids
+    return Examples(ParticleSource(particles), np.arange(len(particles)), *encode_labels(values), groups)
+
+
+class ParticleSource:
+    """Particles whose stacks have been found and checked."""
+
+    def __init__(self, particles: Particles) -> None:
+        particles.check_stacks()
+        self.particles = particles
+        self._stream: ParticleStream | None = None
+
+    def __len__(self) -> int:
+        return len(self.particles)
+
+    def names(self, rows: Iterable[int]) -> list[str]:
+        particles = self.particles
+        return [f"{particles.image_index[row] + 1}@{particles.image_path[row]}" for row in rows]
+
+    def digest(self, rows: Rows) -> bytes:
+        digest = hashlib.sha256(b"".join(self.particles.read_images([row]).tobytes() for row in rows[::8]))
+        for name in ("rotations", "shifts", "pixel_size", *CTF_FIELDS):
+            if (values := getattr(self.particles, name)) is not None:
+                digest.update(values[rows].astype(np.float32).tobytes())
+        return digest.digest()
+
+    def survey(self, rows: Rows) -> Survey:
+        if self.particles.rotations is None:
+            return Survey("particles", self.particles.common_box_size, 1, "as_stored", False)
+        return Survey("posed_particles", usable_box_size(self.particles), 1, "as_stored", False)
+
+    def _box_size(self, processor: NUViTImageProcessor) -> int:
+        """Check that the particles have what the processor needs, and return the box to read them at."""
+        size = processor.size["height"]
+        if processor.token_kind != "slices":
+            return min(size + size % 2, self.particles.common_box_size)
+        try:
+            self.particles.require("poses", "ctf")
+        except InputError as error:
+            raise InputError(
+                f"Slice tokens need each particle's pose and CTF, but {error} A model with model.token_kind: spectral "
+                "needs the images alone."
+            ) from error
+        return size
+
+    def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
+        self._stream = ParticleStream.calibrated(self.particles, rows, self._box_size(processor))
+        processor.particle_calibration = asdict(self._stream.calibration)
+        if processor.token_kind != "slices":
+            set_normalisation(processor, self._images(sample_rows(rows, _SAMPLE), processor), str(self.particles.path))
+
+    def stream(self, processor: NUViTImageProcessor) -> ParticleStream:
+        """Return the particles on the scale of the processor's training data."""
+        if self._stream is None:
+            if processor.particle_calibration is None:
+                raise InputError(f"{self.particles.path} holds particles, but the model was trained on image files.")
+            calibration = Calibration(**processor.particle_calibration)
+            self._stream = ParticleStream.like(self.particles, calibration, self._box_size(processor))
+        return self._stream
+
+    def _images(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[torch.Tensor]:
+        """Yield `(B, C, size, size)` images, Fourier-cropped, and with the sign and scale of the training files."""
+        stream, box_size, size = self.stream(processor), self._box_size(processor), processor.size["height"]
+        gain = (
+            stream.calibration.gain * (processor.particle_calibration or {})["gain"] / stream.particles.common_box_size
+        )
+        for chunk in stream.chunks(rows, box_size):
+            spectra = torch.from_numpy(stream.particles.read_spectra(chunk, box_size)) * gain
+            if box_size < stream.particles.common_box_size:
+                spectra[:, box_size // 2] = spectra[:, :, -1] = 0  # as `fourier_resize` does
+            images = torch.fft.fftshift(torch.fft.irfft2(spectra, norm="forward"), (1, 2))
+            yield fourier_resize(images, size, 2)[:, None].expand(-1, processor.num_channels, -1, -1)
+
+    def inputs(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[Arrays]:
+        if processor.token_kind == "slices":
+            for _, batch in self.stream(processor).batches(rows, self._box_size(processor)):
+                yield batch.as_arrays()
+        else:
+            for images in self._images(rows, processor):
+                yield {"pixel_values": processor.normalize_images(images).numpy()}
+
+    def pictures(self, rows: Rows, processor: NUViTImageProcessor | None = None) -> NDArray[np.float32]:
+        """Return centred images with the sign that they are stored in, blurred so that the particles show."""
+        box_size = min(64, self.particles.common_box_size)
+        blur = (-half_disc(box_size, CPU).square().sum(1) / 2 / 10**2).exp()
+        return to_images(centred_spectra(self.particles, rows, box_size) * blur, box_size)[:, None].numpy()

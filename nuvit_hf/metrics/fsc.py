@@ -1,0 +1,68 @@
+"""Fourier shell correlation between maps."""
+
+from collections.abc import Iterable
+
+import torch
+
+_AXES = (-3, -2, -1)
+
+
+def shell_radii(size: int) -> torch.Tensor:
+    """Return the `(size, size, size // 2 + 1)` radii in Fourier voxels, in the layout of `rfftn`."""
+    full, half = torch.fft.fftfreq(size, 1 / size).round() ** 2, torch.arange(size // 2 + 1) ** 2
+    return (full[:, None, None] + full[:, None] + half).sqrt()
+
+
+def shell_sums(values: torch.Tensor, shells: torch.Tensor) -> torch.Tensor:
+    """Sum `(..., D, D, D // 2 + 1)` values of a symmetric function over the whole of each shell below D // 2."""
+    size = values.shape[-2]
+    copies = torch.full((values.shape[-1],), 2.0, dtype=torch.float64)
+    copies[0] = 1
+    index = shells.clamp(max=size // 2).flatten()
+    rows = values.reshape(-1, *values.shape[-3:])
+    sums = [torch.bincount(index, (row * copies).flatten(), size // 2 + 1)[:-1] for row in rows]
+    return torch.stack(sums).reshape(*values.shape[:-3], -1)
+
+
+def spectra_correlation(first: torch.Tensor, second: torch.Tensor, shells: torch.Tensor) -> torch.Tensor:
+    """Return the `(..., D // 2)` correlations of two `rfftn` spectra over shells. An empty shell scores 0."""
+    cross, *powers = (
+        shell_sums(a.real * b.real + a.imag * b.imag, shells)
+        for a, b in ((first, second), (first, first), (second, second))
+    )
+    return (cross / (powers[0] * powers[1]).sqrt().clamp(min=1e-300)).float()
+
+
+def fsc(first: torch.Tensor, second: torch.Tensor, cryodrgn_shells: bool = False) -> torch.Tensor:
+    """Return the `(..., D // 2)` correlation of `(..., D, D, D)` maps. Shell i lies at i / D cycles per voxel.
+
+    Each voxel counts in the shell of its rounded radius, and shell 0 is 1 by convention.
+
+    Args:
+        cryodrgn_shells: Count radii from i - 1 up to i in shell i. That flatters the resolution by half a shell, and
+            serves only to compare with cryoDRGN's figures.
+    """
+    radii = shell_radii(first.shape[-1])
+    shells = radii.long() + 1 if cryodrgn_shells else radii.round().long()
+    curve = spectra_correlation(*(torch.fft.rfftn(volume.float(), dim=_AXES) for volume in (first, second)), shells)
+    curve[..., 0] = 1
+    return curve
+
+
+def fsc_auc(curve: torch.Tensor) -> torch.Tensor:
+    """Return the area under `(..., D // 2)` curves, over cycles per voxel. The most is ½ - 1 / D."""
+    return torch.trapezoid(curve, dx=1 / (2 * curve.shape[-1]))
+
+
+def per_image_fsc_auc(maps: Iterable[torch.Tensor], truths: Iterable[torch.Tensor]) -> float:
+    """Return the mean FSC-AUC of `(D, D, D)` maps, each decoded from one image, against those images' true maps."""
+    return float(torch.stack([fsc_auc(fsc(*pair)) for pair in zip(maps, truths, strict=True)]).mean())
+
+
+def last_shell_above(curve: torch.Tensor, threshold: float) -> float:
+    """Return the shell, interpolated, at which a curve first falls below the threshold, or its last shell."""
+    below = (curve < threshold).nonzero()
+    if not len(below):
+        return len(curve) - 1.0
+    shell = int(below[0])
+    return shell - float((threshold - curve[shell]) / (curve[shell - 1] - curve[shell])) if shell else 0.0

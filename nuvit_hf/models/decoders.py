@@ -1,0 +1,56 @@
+"""Decoders: from a latent to how that state differs from the consensus, and how well that explains the particle."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from .configuration_nuvit import NUViTConfig
+from .half_disc import ParticleBatch
+from .precision import full_precision
+from .volumes import BASIS, SliceFit
+
+_COORDINATE_FREQUENCIES = 32
+
+
+def _perceptron(inputs: int, outputs: int, config: NUViTConfig) -> nn.Sequential:
+    widths = [inputs] + [config.decoder_size] * config.num_decoder_layers
+    hidden = [module for pair in pairwise(widths) for module in (nn.Linear(*pair), nn.GELU())]
+    return nn.Sequential(*hidden, nn.Linear(widths[-1], outputs))
+
+
+class GridDecoder(nn.Module):
+    """`V(z) = V₀ + Σ cₖ(z) Vₖ`: a small network weights the model's volumes, whose slices are already at hand."""
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__()
+        self.coefficients = _perceptron(config.latent_size, config.num_volumes, config)
+
+    def forward(self, latents: torch.Tensor, fit: SliceFit, batch: ParticleBatch) -> torch.Tensor:
+        """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.gain`."""
+        coefficients = self.coefficients(latents).float() * fit.contrast[:, None]
+        with full_precision(coefficients):
+            return fit.basis_gain(coefficients)
+
+
+class CoordinateDecoder(nn.Module):
+    """The paper's decoder, after cryoDRGN's: a network that is run once for every Fourier pixel."""
+
+    frequencies: torch.Tensor
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", torch.empty(3, _COORDINATE_FREQUENCIES, dtype=torch.float32))
+        self.values = _perceptron(2 * _COORDINATE_FREQUENCIES + config.latent_size, 2, config)
+
+    def forward(self, latents: torch.Tensor, fit: SliceFit, batch: ParticleBatch) -> torch.Tensor:
+        """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.gain`."""
+        # Points are flipped as the stencil's are, so the network learns one half of the symmetric spectrum.
+        points = fit.points @ batch.rotations[:, :2]
+        phase = 2 * math.pi * torch.where(fit.stencil.flipped[..., None], -points, points) @ self.frequencies
+        inputs = torch.cat([phase.cos(), phase.sin(), latents[:, None].expand(-1, phase.shape[1], -1)], -1)
+        gains = fit.ctf * fit.contrast[:, None]
+        prediction = (self.values(inputs).float() * gains[..., None]).flatten(1)
+        with full_precision(prediction):
+            return fit.gain(prediction.square().sum(1), (prediction[:, None] @ fit.design[..., : BASIS.start])[:, 0])

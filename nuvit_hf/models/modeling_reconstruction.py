@@ -1,0 +1,109 @@
+"""Heterogeneous reconstruction: a variational autoencoder whose encoder is NUViT."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import initialization
+from transformers.utils import ModelOutput
+from transformers.utils.generic import can_return_tuple
+
+from .configuration_nuvit import NUViTConfig
+from .decoders import CoordinateDecoder, GridDecoder
+from .half_disc import ParticleBatch, to_images
+from .modeling_nuvit import NUViTModel, NUViTPreTrainedModel
+from .slice_tokens import SliceTokens
+from .state_maps import StateMaps
+from .volumes import FourierVolumes, SliceFit
+
+_DECODERS = {"grid": GridDecoder, "coordinates": CoordinateDecoder}
+_COORDINATE_REACH = 0.15  # of the box: how far from its middle the coordinate network's waves look
+
+
+@dataclass
+class ReconstructionOutput(ModelOutput):
+    """Attributes:
+    loss: The negative evidence lower bound in nats per particle, counted from the consensus's.
+    latents: `(B, L)` each particle's state.
+    contrast: `(B,)` each particle's contrast relative to the consensus.
+    """
+
+    loss: torch.Tensor | None = None
+    latents: torch.Tensor | None = None
+    contrast: torch.Tensor | None = None
+
+
+class NUViTForReconstruction(NUViTPreTrainedModel):
+    """Gives each particle a latent, and each latent a 3D map.
+
+    With slice tokens the encoder shares the decoder's volumes. With any other kind it sees the phase-flipped image
+    and no pose, as in the paper.
+    """
+
+    main_input_name = "spectra"
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__(config)
+        self.nuvit = NUViTModel(config)
+        self.latent_head = nn.Linear(config.hidden_size, 2 * config.latent_size)
+        self.decoder = _DECODERS[config.decoder_kind](config)
+        self.own_volumes = None if config.token_kind == "slices" else FourierVolumes(config)
+        self.state_maps = StateMaps(config) if config.map_layout else None
+        self.post_init()
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, CoordinateDecoder):
+            initialization.normal_(module.frequencies, std=_COORDINATE_REACH)
+        if isinstance(module, GridDecoder | CoordinateDecoder):  # no layer norm here to mend a small start
+            for layer in filter(lambda layer: isinstance(layer, nn.Linear), module.modules()):
+                initialization.normal_(layer.weight, std=layer.in_features**-0.5)
+
+    @property
+    def volumes(self) -> FourierVolumes:
+        """The volumes on the band that training sees."""
+        return self.own_volumes or self.nuvit.embeddings.tokenizer.volumes
+
+    def set_state_maps(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Finish a trained model with the buffers of its `StateMaps`."""
+        self.config.map_layout = {name: list(tensor.shape) for name, tensor in tensors.items()}
+        self.state_maps = StateMaps(self.config).to(self.device)
+        self.state_maps.load_state_dict(tensors)
+
+    def posterior(self, batch: ParticleBatch, fit: SliceFit) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the `(B, latent_size)` means and log variances of the particles' latents."""
+        tokenizer, size = self.nuvit.embeddings.tokenizer, self.config.image_size
+        if isinstance(tokenizer, SliceTokens):
+            inputs = {"slice_features": tokenizer.features(fit)}
+        else:
+            flipped = torch.view_as_complex((batch.spectra * batch.ctf.sign()[..., None]).float())
+            inputs = {"pixel_values": to_images(flipped, size)[:, None]}
+        mean, log_variance = self.latent_head(self.nuvit(**inputs, return_dict=True).pooler_output).float().chunk(2, 1)
+        return mean, log_variance
+
+    def latents(self, means: torch.Tensor) -> torch.Tensor:
+        """Keep the principal axes of the posterior means that are in use, once training has found them."""
+        return means if self.state_maps is None else (means - self.state_maps.centre) @ self.state_maps.axes
+
+    @can_return_tuple
+    def forward(
+        self, spectra: torch.Tensor, ctf: torch.Tensor, rotations: torch.Tensor, return_loss: bool = True, **kwargs: Any
+    ) -> ReconstructionOutput:
+        """Embed particles, given as the fields of a `ParticleBatch` on a box of `config.image_size`."""
+        batch = ParticleBatch(spectra, ctf, rotations)
+        fit = self.volumes(batch)
+        mean, log_variance = self.posterior(batch, fit)
+        loss = None
+        if return_loss:
+            drawn = mean + torch.randn_like(mean) * (log_variance / 2).exp() if self.training else mean
+            divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
+            loss = (divergence - self.decoder(drawn.to(self.dtype), fit, batch)).mean()
+        return ReconstructionOutput(loss=loss, latents=self.latents(mean), contrast=fit.contrast)
+
+    def decode_volumes(self, latents: torch.Tensor) -> torch.Tensor:
+        """Return the `(N, D, D, D)` full-size maps of `(N, L)` latents, indexed [z, y, x]."""
+        if self.state_maps is None:
+            raise ValueError("This model has no maps yet. `nuvit reconstruct` makes them when training ends.")
+        return self.state_maps(latents.to(self.state_maps.anchors))

@@ -1,0 +1,41 @@
+"""The ceiling for classifying simulated particles: a matched filter that is given their true volumes."""
+
+from pathlib import Path
+
+import torch
+
+from nuvit_hf.analysis.matched_filter import log_likelihoods
+from nuvit_hf.data.examples import Examples
+from nuvit_hf.data.particle_source import ParticleSource
+from nuvit_hf.data.particle_stream import ParticleStream, usable_box_size
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.maps import read_map
+from nuvit_hf.metrics.classification import score_logits
+from nuvit_hf.models.resampling import crop_volume
+from nuvit_hf.workflows.consensus import read_batches
+
+
+def true_volume_path(folder: Path, class_name: str) -> Path:
+    """Return where `nuvit simulate particles` puts a class's map."""
+    path = folder / f"volume_{class_name.zfill(3)}.mrc"
+    if not path.is_file():
+        raise InputError(f"There is no {path} for the class {class_name}. Give the truth folder of these particles.")
+    return path
+
+
+def ceiling_scores(examples: Examples, folder: Path) -> dict[str, float]:
+    """Score the class of greatest likelihood. The maps must be on the images' scale, as the simulator's are."""
+    if not isinstance(examples.source, ParticleSource):
+        raise InputError("--true-volumes goes with particles. Leave it out.")
+    particles = examples.source.particles
+    particles.require("poses", "ctf")
+    size, volumes = usable_box_size(particles), []
+    for path in (true_volume_path(folder, name) for name in examples.classes):
+        density = torch.from_numpy(read_map(path, cube=True).density)
+        volumes.append(crop_volume(density, size) / particles.common_box_size)
+    stream = ParticleStream.calibrated(particles, examples.rows, size)
+    logits = log_likelihoods(
+        torch.stack(volumes), lambda: (batch for _, batch in read_batches(stream, examples.rows, size, "Matching"))
+    )
+    scores = score_logits(logits.numpy(), examples.labels)
+    return {f"ceiling_{name}": scores[name] for name in ("accuracy", "top5_accuracy")}

@@ -1,0 +1,63 @@
+"""One map from all the particles: where every use of poses starts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from tqdm.auto import tqdm
+
+from nuvit_hf.analysis.backprojection import HalfMaps, denoise
+from nuvit_hf.analysis.masks import automatic_mask
+from nuvit_hf.analysis.noise import shell_power
+from nuvit_hf.data.examples import Rows, sample_rows
+from nuvit_hf.data.particle_stream import ParticleStream
+from nuvit_hf.models.half_disc import ParticleBatch
+from nuvit_hf.models.slicing import even_size
+
+_OVERSAMPLING = 1.5
+_LARGEST_GRID = 384  # 0.7 GB for the two halves
+
+
+class Consensus(NamedTuple):
+    """`(D, D, D)` arrays: the denoised, masked map; the molecule's mask; and the mask of what may vary."""
+
+    density: torch.Tensor
+    mask: torch.Tensor
+    variable: torch.Tensor
+
+    @classmethod
+    def of(
+        cls, halves: torch.Tensor, mask: torch.Tensor | None = None, focus: torch.Tensor | None = None
+    ) -> "Consensus":
+        """Merge `(2, D, D, D)` half maps, under the automatic mask unless one is given."""
+        mask = automatic_mask(halves) if mask is None else mask
+        return cls(denoise(halves[:, None], mask)[0], mask, mask if focus is None else mask * focus)
+
+
+def backprojection_grid(box_size: int) -> int:
+    """Return the side of the Fourier grid for a map of unknown extent."""
+    return max(box_size, min(even_size(_OVERSAMPLING * box_size), _LARGEST_GRID))
+
+
+def read_batches(
+    stream: ParticleStream, rows: Rows, box_size: int, description: str
+) -> Iterator[tuple[Rows, ParticleBatch]]:
+    """Yield the stream's batches under a progress bar."""
+    with tqdm(total=len(rows), desc=description, unit="", delay=1, leave=False) as progress:
+        for chunk, batch in stream.batches(rows, box_size):
+            yield chunk, batch
+            progress.update(len(chunk))
+
+
+def backproject_halves(stream: ParticleStream, rows: Rows, box_size: int) -> HalfMaps:
+    """Insert the rows into their half sets."""
+    halves = HalfMaps(box_size, backprojection_grid(box_size))
+    for chunk, batch in read_batches(stream, rows, box_size, "Backprojecting"):
+        halves.add(batch, stream.half_sets(chunk))
+    return halves
+
+
+def shell_weights(stream: ParticleStream, rows: Rows, box_size: int) -> torch.Tensor:
+    """Return the `(box_size // 2,)` mean whitened CTF² of each shell: how well a particle shows it."""
+    ctf = stream.batch(sample_rows(rows, 200), box_size).ctf
+    return shell_power(ctf.to(torch.complex64), box_size)

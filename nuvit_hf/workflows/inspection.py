@@ -1,0 +1,91 @@
+"""`nuvit inspect`: what a file holds, what is wrong with it, and a picture."""
+
+from itertools import count
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from nuvit_hf.data.particle_source import ParticleFiles, holds_particles
+from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.images import read_image
+from nuvit_hf.io.maps import read_map
+from nuvit_hf.io.mrc import open_mrc
+from nuvit_hf.models.pixel_arrays import channels_first
+from nuvit_hf.report.inspection import image_figure, map_figure
+from nuvit_hf.report.page import plot_style
+from nuvit_hf.workflows.particle_inspection import Findings, inspect_particles
+
+
+@plot_style()
+def inspect(file: str | Path, out: str | Path | None = None, **files: Unpack[ParticleFiles]) -> tuple[Findings, Path]:
+    """Describe a particle file, a map or an image, and draw it.
+
+    Args:
+        out: A new `.png`, `.svg` or `.pdf` file. By default, a free name in the current folder.
+        files: The options of `io.read_particles`.
+    Returns:
+        The findings, and the picture's path.
+    """
+    path = Path(file)
+    if not path.exists():
+        raise InputError(f"{path}: there is no such file. Check the path.")
+    names = (Path(f"{path.resolve().stem}-inspect{f'-{n}' if n > 1 else ''}.png") for n in count(1))
+    picture = next(name for name in names if not name.exists()) if out is None else Path(out)
+    if picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--out is {picture}, but must end in .png, .svg or .pdf.")
+    refuse_existing(picture)
+
+    kind = "particles" if holds_particles(path) or files.get("poses") else _kind_of_file(path)
+    if kind == "particles":
+        findings, figure = inspect_particles(read_particles(path, **files))
+    else:
+        findings, figure = _inspect_map(path) if kind == "map" else _inspect_image(path)
+    with atomic_path(picture) as staged:
+        figure.savefig(staged, dpi=110)
+    return findings, picture
+
+
+def _kind_of_file(path: Path) -> str:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder with no particle file in it. Name a file.")
+    if path.suffix.lower() not in (".mrc", ".map"):
+        return "image"
+    with open_mrc(path) as mrc:
+        depth, height, width, space_group = (int(mrc.header[name]) for name in ("nz", "ny", "nx", "ispg"))
+    if depth == 1:
+        return "image"
+    # Programs disagree on the header's mark for a stack, so a cube is always a map.
+    return "particles" if height == width != depth and space_group == 0 else "map"
+
+
+def _describe(values: np.ndarray) -> str:
+    return f"{values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}"
+
+
+def _inspect_map(path: Path) -> tuple[Findings, Figure]:
+    density, pixel_size = read_map(path)
+    findings = Findings({"Holds": "a map of {2} × {1} × {0} voxels (x, y, z)".format(*density.shape)})
+    findings.facts["Pixel size"] = f"{pixel_size:.4g} Å" if pixel_size else "not given"
+    findings.facts["Values"] = _describe(density)
+    if len(set(density.shape)) > 1:
+        findings.notes.append("It is not a cube, as masks and FSC need. If it is a stack of particles, name it .mrcs.")
+    if density.min() == density.max():
+        findings.problems.append("Every voxel has the same value.")
+    return findings, map_figure(density)
+
+
+def _inspect_image(path: Path) -> tuple[Findings, Figure]:
+    image = read_image(path)
+    try:
+        array = channels_first(image, 3)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+    findings = Findings({"Holds": "an image of {2} × {1} pixels in {0} channel(s)".format(*array.shape)})
+    values, finite = np.abs(array) if array.dtype.kind == "c" else array.astype(np.float32), np.isfinite(array)
+    findings.facts["Values"] = f"{array.dtype}, {_describe(values[finite])}" if finite.any() else "none is finite"
+    if not finite.all():
+        findings.problems.append(f"{(~finite).sum():,} values are NaN or infinite. Replace them.")
+    return findings, image_figure(np.where(finite, values, 0))

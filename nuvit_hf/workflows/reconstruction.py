@@ -1,0 +1,210 @@
+"""`nuvit reconstruct`: particles with poses in; their latents and the maps of their states out."""
+
+import hashlib
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from sklearn.cluster import KMeans
+from transformers import set_seed
+
+from nuvit_hf.analysis.masks import resize_mask
+from nuvit_hf.analysis.model_volumes import VolumeStart, nuisance_volumes
+from nuvit_hf.analysis.variability import SIGNIFICANT
+from nuvit_hf.data.batches import BatchedArrays, in_chunks, spool
+from nuvit_hf.data.examples import Examples, Rows
+from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource
+from nuvit_hf.data.particle_stream import ParticleStream, usable_box_size
+from nuvit_hf.data.splits import hold_out
+from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.io.atomic import atomic_path
+from nuvit_hf.io.maps import read_mask, write_map
+from nuvit_hf.metrics.fsc import fsc, last_shell_above
+from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.models.half_disc import ParticleBatch
+from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
+from nuvit_hf.models.resampling import crop_volume
+from nuvit_hf.report.reconstruction import Findings, reconstruction_report
+from nuvit_hf.train.costs import reconstruction_cost
+from nuvit_hf.train.defaults import reconstruction_defaults
+from nuvit_hf.train.hardware import best_device, keep_freed_memory
+from nuvit_hf.train.loop import fit
+from nuvit_hf.train.recipe import RecipeSource, ReconstructionRecipe, read_recipe
+from nuvit_hf.train.run_folder import CHECKPOINTS, Record, claim, finishing, refuse_foreign
+from nuvit_hf.workflows.consensus import Consensus, backproject_halves
+from nuvit_hf.workflows.latents import write_volumes
+from nuvit_hf.workflows.state_mapping import embed_batches, make_state_maps
+
+MIN_PARTICLES = 100
+MIN_BOX, MAX_BOX = 16, 512
+_STATES = 10
+logger = logging.getLogger(__name__)
+
+
+def reconstruct(
+    particles: str | Path,
+    out: str | Path,
+    recipe: RecipeSource = None,
+    *,
+    mask: str | Path | None = None,
+    focus_mask: str | Path | None = None,
+    seed: int | None = None,
+    **files: Unpack[ParticleFiles],
+) -> dict[str, Any]:
+    """Reconstruct into the run folder `out`. The same call again resumes it.
+
+    Args:
+        mask: An MRC mask around the whole molecule, in place of the automatic one.
+        focus_mask: An MRC mask outside which the molecule is held rigid.
+        files: The options of `io.read_particles`.
+    Returns:
+        The results that `run.json` records, among them "variability_found".
+    """
+    out = Path(out)
+    refuse_foreign(out)
+    given = read_recipe(recipe, ReconstructionRecipe, seed=seed)
+    found = read_particles(particles, **files)
+    found.require("poses", "ctf")
+    if (count := len(np.unique(found.image_ids))) < MIN_PARTICLES:
+        raise InputError(f"{found.path} has {count} particles, but a reconstruction needs {MIN_PARTICLES}. Give more.")
+    source, size = ParticleSource(found), min(usable_box_size(found), MAX_BOX)
+    if size < MIN_BOX:
+        raise InputError(f"{found.path} has a box of {size} pixels, below {MIN_BOX}. Extract it with less binning.")
+    pixel_size = (found.field_of_view_angstrom or np.nan) / size
+    masks = [None if x is None else torch.from_numpy(read_mask(x, size, pixel_size)) for x in (mask, focus_mask)]
+
+    everything = Examples(source, np.arange(len(found)), np.zeros(len(found), np.int64), ("",), found.image_ids)
+    kept, held = hold_out(everything, given.data.validation_fraction, given.seed)
+    resolved = given.over(reconstruction_defaults(size, pixel_size, len(kept), best_device(), given.model))
+    config = resolved.config(recipe)
+    if config.image_size > size or config.image_size % 2:
+        raise InputError(f"model.image_size is {config.image_size}, but must be even and at most the box, {size}.")
+    identity = {
+        "task": "reconstruction",
+        "data": {"count": len(found), "fingerprint": everything.fingerprint()},
+        "masks": [None if x is None else hashlib.sha256(x.numpy().tobytes()).hexdigest()[:16] for x in masks],
+        "recipe": resolved.model_dump(),
+    }
+    with claim(out, identity) as record:
+        if "results" in record:
+            logger.info("%s already holds this run, finished.", out)
+            return record["results"]
+        minutes, gigabytes = reconstruction_cost(len(found), found.common_box_size, size, config, resolved)
+        logger.info("Data: %s particles, box %d at %.3g Å", f"{len(found):,}", size, pixel_size)
+        if size < found.common_box_size:
+            logger.info("That is less than the stored box, %d; nuvit inspect says why.", found.common_box_size)
+        logger.info("Estimate: about %.2g minutes on 2 CPU cores, and %.2g GB of memory", minutes, gigabytes)
+        logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
+        keep_freed_memory()
+        stream = ParticleStream.calibrated(found, everything.rows, size)
+        logger.info("The particles are %s.", "light on dark" if stream.calibration.gain > 0 else "dark on light")
+        halves, consensus = _consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
+        _run(stream, {"train": kept.rows, "validation": held.rows}, halves, consensus, config, resolved, out, record)
+        return record["results"]
+
+
+def _consensus(
+    stream: ParticleStream, masks: list[torch.Tensor | None], focus_name: object, saved: Path
+) -> tuple[torch.Tensor, Consensus]:
+    """Return `(2, D, D, D)` half maps, kept for a resumed run, and their merger. Every image is checked here."""
+    if saved.exists():
+        halves = load_file(saved)["halves"]
+    else:
+        size = 2 * len(stream.calibration.noise)
+        halves = backproject_halves(stream, np.arange(len(stream.particles)), size).maps()[:, 0].contiguous()
+    consensus = Consensus.of(halves, *masks)
+    if not consensus.variable.max() > 0.5:
+        raise InputError(f"{focus_name} lies outside the molecule's mask. Check that it belongs to these particles.")
+    if not saved.exists():
+        with atomic_path(saved) as path:
+            save_file({"halves": halves}, path)
+    return halves, consensus
+
+
+def _new_model(config: NUViTConfig, consensus: Consensus, field_of_view_angstrom: float) -> NUViTForReconstruction:
+    band = config.image_size
+    density = crop_volume(consensus.density, band)
+    start = VolumeStart(
+        fixed=nuisance_volumes(density, field_of_view_angstrom / band),
+        mask=resize_mask(consensus.mask, band),
+        scale=resize_mask(consensus.variable, band) * density.max(),
+        weight=0.02 * torch.randn(config.num_volumes, band, band, band),
+    )
+    config.update(start.settings())
+    model = NUViTForReconstruction(config)
+    start.fill(model.volumes.requires_grad_(config.decoder_kind == "grid"))
+    return model
+
+
+def _run(
+    stream: ParticleStream,
+    splits: dict[str, Rows],
+    halves: torch.Tensor,
+    consensus: Consensus,
+    config: NUViTConfig,
+    recipe: ReconstructionRecipe,
+    out: Path,
+    record: Record,
+) -> None:
+    count, width = len(stream.particles), stream.calibration.field_of_view_angstrom or np.nan
+    set_seed(recipe.seed)
+    model = _new_model(config, consensus, width)
+    chunks = (batch.as_arrays() for _, batch in stream.batches(np.arange(count), config.image_size))
+    arrays = spool(chunks, count, out, "Cropping")
+    train_set, validation_set = (BatchedArrays(arrays, rows=rows) for rows in splits.values())
+    record["history"] = fit(model, train_set, validation_set, recipe, out)
+
+    embedding = embed_batches(model, map(ParticleBatch.from_arrays, in_chunks(arrays, 1024)))
+    del arrays, train_set, validation_set
+    verdict = make_state_maps(model, stream, splits, embedding, consensus, recipe.maps)
+    latents = model.latents(embedding.latents.to(model.device)).cpu()
+    curve = fsc(*halves * consensus.mask)
+    record["results"] = {
+        "variability_found": bool(verdict.gains.any()),
+        "evidence_standard_errors": verdict.evidence,
+        "evidence_needed": SIGNIFICANT,
+        "held_out_nats_per_particle": verdict.nats_per_particle,
+        "changes_kept": int(verdict.gains.any(1).sum()),
+        "changes_tested": len(verdict.gains),
+        "latent_axes": latents.shape[1],
+        "consensus_resolution_angstrom": width / max(last_shell_above(curve, 0.143), 1),
+        "light_on_dark": stream.calibration.gain > 0,
+    }
+
+    pixel_size = width / len(consensus.mask)
+    processor = NUViTImageProcessor.from_config(config, particle_calibration=asdict(stream.calibration))
+    states = _representatives(latents.numpy(), _STATES if verdict.gains.any() else 0)
+    with finishing(out, record, recipe) as folder:
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        np.save(folder / "z.npy", latents.numpy())
+        np.save(folder / "contrast.npy", embedding.contrast.numpy())
+        scale = stream.map_scale(len(consensus.mask))
+        maps = {"consensus": consensus.density, "half_map_1": halves[0], "half_map_2": halves[1]}
+        for name, density in maps.items():
+            write_map(folder / f"{name}.mrc", (density * scale).numpy(), pixel_size)
+        write_map(folder / "mask.mrc", consensus.mask.numpy(), pixel_size)
+        if len(states):
+            write_volumes(model, states, folder / "states", pixel_size)
+            np.save(folder / "states" / "z.npy", states)
+        decoded = (model.decode_volumes(torch.from_numpy(latent[None]))[0].cpu().numpy() for latent in states)
+        views = np.array([[density.sum(axis) for axis in range(3)] for density in decoded])
+        pictures = (tensor.numpy() for tensor in (consensus.density, consensus.mask, curve))
+        report = reconstruction_report(
+            out.resolve().name, record, Findings(latents.numpy(), states, views, *pictures, width)
+        )
+        (folder / "report.html").write_text(report, encoding="utf-8")
+
+
+def _representatives(latents: np.ndarray, count: int) -> np.ndarray:
+    """Return the latents nearest to the centres of `count` k-means clusters, in order along the first axis."""
+    if not count:
+        return latents[:0]
+    sample = latents[:: max(1, len(latents) // 20_000)]
+    nearest = sample[KMeans(count, random_state=0).fit_transform(sample).argmin(0)]
+    return nearest[np.argsort(nearest[:, 0])]

@@ -1,0 +1,52 @@
+"""Score a reconstruction of simulated particles against their true states."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from nuvit_hf.data.particle_source import ParticleFiles
+from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.io.maps import read_map
+from nuvit_hf.metrics.fsc import per_image_fsc_auc
+from nuvit_hf.metrics.latents import cluster_scores, ring_scores
+from nuvit_hf.workflows.ceiling import true_volume_path
+from nuvit_hf.workflows.latents import embed, load_reconstruction
+
+
+def true_volumes(folder: Path, classes: Iterable[int]) -> Iterable[torch.Tensor]:
+    """Yield the `(D, D, D)` map of each class."""
+    return (torch.from_numpy(read_map(true_volume_path(folder, str(x)), cube=True).density) for x in classes)
+
+
+def latent_scores(latents: NDArray[np.floating], labels: NDArray[np.integer], folder: Path) -> dict[str, float]:
+    """Score `(N, L)` latents against `(N,)` classes and any hinge angles. Class 0, junk, is left out."""
+    real = labels > 0
+    scores = cluster_scores(latents[real], labels[real])
+    if (folder / "particles.npz").is_file():
+        truth = np.load(folder / "particles.npz")
+        if "hinge_angle_degrees" in truth and np.array_equal(truth["class_number"], labels):
+            scores |= ring_scores(latents[real], truth["hinge_angle_degrees"][real])
+    return scores
+
+
+def score_reconstruction(
+    model: str | Path, data: str | Path, folder: Path, label_column: str | None, **files: Unpack[ParticleFiles]
+) -> dict[str, float]:
+    """Return "fsc_auc" from the first particle of each class, its floor "consensus_fsc_auc", and `latent_scores`."""
+    labels = read_particles(data, **files).column(label_column or "rlnClassNumber").astype(np.int64)
+    latents, (network, maps, _) = embed(model, data, **files), load_reconstruction(model)
+    classes, first = (values[int(labels.min() == 0) :] for values in np.unique(labels, return_index=True))
+    consensus = maps.consensus_map().cpu()
+    if (shape := next(iter(true_volumes(folder, classes))).shape) != consensus.shape:
+        raise InputError(f"The maps in {folder} have a box of {shape[0]}, but {model}'s have {len(consensus)}.")
+    decoded = (network.decode_volumes(torch.from_numpy(latents[[row]]))[0].cpu() for row in first)
+    return {
+        "count": len(labels),
+        "fsc_auc": per_image_fsc_auc(decoded, true_volumes(folder, classes)),
+        "consensus_fsc_auc": per_image_fsc_auc([consensus] * len(classes), true_volumes(folder, classes)),
+        **latent_scores(latents, labels, folder),
+    }

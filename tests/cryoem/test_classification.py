@@ -1,0 +1,88 @@
+import mrcfile
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+from nuvit_hf.data.columns import Columns
+from nuvit_hf.data.loading import load_splits
+from nuvit_hf.data.particle_source import ParticleSource
+from nuvit_hf.data.splits import training_splits
+from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.workflows import evaluate, predict, train
+
+QUICK = {"model": {"hidden_size": 24}, "training": {"epochs": 3, "batch_size": 32}}
+POSES = ["rlnAngleRot", "rlnAngleTilt", "rlnAnglePsi"]
+
+
+@pytest.fixture(scope="module")
+def run(project, tmp_path_factory):
+    out, star = tmp_path_factory.mktemp("run"), project(states=3)
+    return out, star, train(star, out, QUICK)
+
+
+def test_slice_tokens_come_close_to_the_ceiling_on_unseen_particles(run, project):
+    out, star, results = run
+    assert evaluate(out, star) == {"split": "validation", "count": pytest.approx(60, abs=2), **results["validation"]}
+    unseen = project(states=3, count=300, seed=1)
+    scores = evaluate(out, unseen.parent, true_volumes=unseen.parent / "truth")
+    assert scores["split"] == "all" and scores["ceiling_accuracy"] >= scores["accuracy"] > 0.9
+
+
+def test_the_ceiling_falls_with_the_signal(run, project):
+    noisy = project(states=3, count=300, noise=0.4)
+    assert 0.4 < evaluate(run[0], noisy, true_volumes=noisy.parent / "truth")["ceiling_accuracy"] < 0.8
+
+
+def test_another_sign_and_scale_give_the_same_answers(run, project):
+    plain, inverted = (predict(run[0], project(states=3, count=200, seed=2, gain=gain)) for gain in (1.0, -250.0))
+    assert plain[4]["file"] == "5@stack.mrcs"
+    assert np.mean([a["label"] == b["label"] for a, b in zip(plain, inverted, strict=True)]) > 0.98
+
+
+def test_the_saved_model_takes_spectra_and_asks_for_poses(run, project):
+    out, star, _ = run
+    model, processor = AutoModelForImageClassification.from_pretrained(out), AutoImageProcessor.from_pretrained(out)
+    inputs = next(ParticleSource(read_particles(star)).inputs(np.arange(5), processor))
+    scores = model(**{name: torch.tensor(x) for name, x in inputs.items()}).logits.softmax(1).max(1).values
+    np.testing.assert_allclose(scores.detach(), [row["score"] for row in predict(out, star)[:5]], atol=1e-4)
+    for call in (
+        lambda: model(torch.zeros(1, 1, 24, 24)),
+        lambda: processor(np.zeros((24, 24))),
+        lambda: predict(out, project(count=20, edit=lambda table: table.drop(columns=POSES))),
+    ):
+        with pytest.raises(ValueError, match="each particle's pose and CTF"):
+            call()
+
+
+def test_without_poses_the_images_alone_are_used(project, tmp_path):
+    star = project(count=200, edit=lambda table: table.drop(columns=POSES).assign(kind=table.rlnDefocusU > 3e4))
+    recipe = {"model": {"image_size": 16, "hidden_size": 24}, "training": {"epochs": 1}}
+    train(star, tmp_path / "run", recipe, label_column="kind")
+    mrcfile.write(tmp_path / "one.mrc", read_particles(star).read_images([3])[0])
+    alone, in_stack = predict(tmp_path / "run", tmp_path / "one.mrc")[0], predict(tmp_path / "run", star)[3]
+    assert alone["label"] == in_stack["label"] in ("True", "False")
+    assert alone["score"] == pytest.approx(in_stack["score"], abs=1e-3)
+
+
+def test_copies_of_an_image_stay_in_one_split(project):
+    star = project(count=100, edit=lambda table: pd.concat([table] * 3))
+    splits = training_splits(load_splits(star, Columns()), "data", None, 0)
+    images = [set(split.rows % 100) for split in splits.values()]
+    assert not images[0] & images[1] and len(images[1]) in (9, 10, 11)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda table: table.drop(columns="rlnDefocusU"), "lacks rlnDefocusU"),
+        (lambda table: table.drop(columns="rlnClassNumber"), "no column of labels"),
+        (lambda table: table.assign(rlnClassNumber=1), "only the class '1'"),
+        (lambda table: table.replace("7@stack.mrcs", "99@stack.mrcs"), "row 7: it asks for image 99"),
+    ],
+)
+def test_bad_particles_stop_the_run_with_nothing_written(project, tmp_path, edit, message):
+    with pytest.raises(InputError, match=message):
+        train(project(count=40, edit=edit), tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,155 @@
+import json
+import logging
+
+import mrcfile
+import numpy as np
+import pytest
+import torch
+from transformers import AutoImageProcessor, AutoModelForPreTraining
+
+from nuvit_hf.data.particle_stream import Calibration, ParticleStream
+from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.metrics.latents import cluster_scores, ring_scores
+from nuvit_hf.workflows import embed, evaluate, fsc, predict, reconstruct, reconstruction, volumes
+
+QUICK = {
+    "model": {"image_size": 16, "hidden_size": 24, "num_hidden_layers": 1, "num_volumes": 5},
+    "training": {"epochs": 6, "batch_size": 64},
+    "maps": {"num_changes": 6},
+}
+ONE_STEP = QUICK | {"training": {"epochs": 0.1, "batch_size": 16}}
+
+
+@pytest.fixture(scope="module")
+def run(project, tmp_path_factory):
+    out, star = tmp_path_factory.mktemp("run"), project(states=3, count=1500, gain=-1.0)
+    return out, star, reconstruct(star, out, QUICK)
+
+
+def test_states_are_found_and_unseen_particles_get_their_true_maps(run, project, truth, tmp_path):
+    out, _, results = run
+    assert results["variability_found"] and not results["light_on_dark"]
+    unseen = project(states=3, count=200, seed=1)
+    scores = evaluate(out, unseen, true_volumes=unseen.parent / "truth")
+    assert scores["ari"] > 0.85 and scores["fsc_auc"] > scores["consensus_fsc_auc"] + 0.01
+
+    labels, z = read_particles(unseen).column("rlnClassNumber"), embed(out, unseen, tmp_path / "z.npy")
+    np.savetxt(tmp_path / "z.txt", [np.median(z[labels == label], 0) for label in (3, 1, 2)])
+    paths = volumes(out, tmp_path / "z.txt", tmp_path / "maps")
+    assert paths == sorted((tmp_path / "maps").iterdir())
+    for path, state in zip(paths, (2, 0, 1), strict=True):
+        with mrcfile.open(path) as mrc:
+            assert mrc.voxel_size.x == 8
+            assert np.linalg.norm(mrc.data - truth(state)) < 0.25 * np.linalg.norm(truth(state))
+
+
+def test_the_run_folder_is_a_model(run):
+    out, star, _ = run
+    model = AutoModelForPreTraining.from_pretrained(out)
+    calibration = Calibration(**AutoImageProcessor.from_pretrained(out).particle_calibration)
+    batch = ParticleStream.like(read_particles(star), calibration, 16).batch(np.arange(7), 16)
+    outputs = model(**batch._asdict())
+    np.testing.assert_allclose(outputs.latents.detach(), np.load(out / "z.npy")[:7], atol=1e-4)
+    assert outputs.loss < 0
+    states = model.decode_volumes(torch.tensor(np.load(out / "states" / "z.npy")))
+    np.testing.assert_allclose(states[3], mrcfile.read(out / "states" / "volume_003.mrc"), atol=1e-6)
+    assert "The molecule varies" in (out / "report.html").read_text()
+    assert fsc(out / "half_map_1.mrc", out / "half_map_2.mrc", mask=out / "mask.mrc")["resolution_0.5"] < 25
+    with pytest.raises(InputError, match="needs a NUViTForImageClassification"):
+        predict(out, star)
+
+
+def test_a_rigid_molecule_with_pose_errors_gets_no_states(project, tmp_path):
+    results = reconstruct(project(states=1, count=1500, pose_error=2.0), tmp_path / "run", QUICK)
+    assert not results["variability_found"] and not (tmp_path / "run" / "states").exists()
+    for path in volumes(tmp_path / "run", np.load(tmp_path / "run" / "z.npy")[:2], tmp_path / "maps"):
+        np.testing.assert_allclose(mrcfile.read(path), mrcfile.read(tmp_path / "run" / "consensus.mrc"), atol=1e-7)
+
+
+def test_a_focus_mask_holds_the_rest_rigid(run, tmp_path):
+    focus = np.zeros((24, 24, 24), np.float32)
+    focus[:, :, :10] = 1
+    mrcfile.write(tmp_path / "focus.mrc", focus, voxel_size=8)
+    reconstruct(run[1], tmp_path / "run", QUICK, mask=run[0] / "mask.mrc", focus_mask=tmp_path / "focus.mrc")
+    spread = np.std([mrcfile.read(path) for path in (tmp_path / "run" / "states").glob("*.mrc")], 0)
+    assert spread[:, :, 10:].max() < 1e-6 and spread.max() > 0.01
+
+
+@pytest.mark.parametrize("encoder", [{"token_kind": "spectral"}, {"token_kind": "pixels", "patch_size": 16}])
+def test_the_papers_set_up_trains_with_an_encoder_blind_to_poses(run, tmp_path, encoder):
+    model = QUICK["model"] | encoder | {"decoder_kind": "coordinates", "decoder_size": 16}
+    reconstruct(run[1], tmp_path, ONE_STEP | {"model": model})
+    loaded = AutoModelForPreTraining.from_pretrained(tmp_path)
+    spectra, ctf = torch.randn(2, 89, 2), torch.randn(2, 89)
+    first, second = (loaded(spectra, ctf, torch.linalg.qr(torch.randn(2, 3, 3)).Q) for _ in range(2))
+    assert first.latents.equal(second.latents) and first.loss != second.loss
+
+
+def test_a_run_killed_after_training_resumes_there(run, tmp_path, monkeypatch, caplog):
+    def die(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(reconstruction, "make_state_maps", die)
+        reconstruct(run[1], tmp_path, QUICK)
+    monkeypatch.setattr(reconstruction, "backproject_halves", die)
+    with caplog.at_level(logging.INFO, "nuvit_hf"):
+        assert reconstruct(run[1], tmp_path, QUICK) == run[2]
+    assert "Resuming from step 132" in caplog.text
+    assert (tmp_path / "model.safetensors").read_bytes() == (run[0] / "model.safetensors").read_bytes()
+
+
+def test_a_diverging_loss_stops_the_run(run, tmp_path):
+    with pytest.raises(InputError, match="loss diverged"):
+        reconstruct(run[1], tmp_path, QUICK | {"training": {"learning_rate": 1e6}})
+    assert "results" not in json.loads((tmp_path / "run.json").read_text())
+
+
+def test_bad_input_is_refused_before_training(project, run, tmp_path):
+    spoiled = project(count=120)
+    with mrcfile.open(spoiled.parent / "stack.mrcs", "r+") as mrc:
+        mrc.data[57, 3, 3] = np.nan
+    mrcfile.write(tmp_path / "empty.mrc", np.zeros((24,) * 3, np.float32), voxel_size=8)
+    mrcfile.write(tmp_path / "wide.mrc", np.ones((24,) * 3, np.float32), voxel_size=40)
+    mrcfile.write(tmp_path / "corner.mrc", np.pad(np.ones((2,) * 3, np.float32), (0, 22)), voxel_size=8)
+    for star, options, message in [
+        (project(count=99), {}, "has 99 particles"),
+        (project(count=120, edit=lambda table: table.drop(columns="rlnAngleTilt")), {}, "rlnAngleTilt"),
+        (spoiled, {}, "image 58 .* holds NaN"),
+        (run[1], {"mask": tmp_path / "empty.mrc"}, "empty mask"),
+        (run[1], {"mask": tmp_path / "wide.mrc"}, "does not fit the data"),
+        (run[1], {"focus_mask": tmp_path / "corner.mrc"}, "lies outside the molecule"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            reconstruct(star, tmp_path / "run", **options)
+        assert not (tmp_path / "run").exists()
+
+
+def test_bad_latents_and_existing_files_are_refused(run, tmp_path):
+    out, star, results = run
+    for z, message in [(np.zeros((2, 17)), "rows of"), (np.full((1, results["latent_axes"]), np.nan), "row 1 is NaN")]:
+        with pytest.raises(InputError, match=message):
+            volumes(out, z, tmp_path / "maps")
+    with pytest.raises(InputError, match="already exists"):
+        embed(out, star, out / "z.npy")
+    assert not (tmp_path / "maps").exists()
+
+
+def test_fsc_refuses_maps_that_cannot_be_compared(run, tmp_path):
+    consensus = mrcfile.read(run[0] / "consensus.mrc")
+    mrcfile.write(tmp_path / "finer.mrc", consensus, voxel_size=4)
+    mrcfile.write(tmp_path / "zero.mrc", 0 * consensus, voxel_size=8)
+    for name, message in [("finer.mrc", "same grid"), ("zero.mrc", "empty or constant")]:
+        with pytest.raises(InputError, match=message):
+            fsc(run[0] / "consensus.mrc", tmp_path / name)
+
+
+def test_latent_scores_tell_a_ring_from_a_folded_one():
+    angle = np.random.default_rng(0).uniform(0, 360, 400)
+    ring = np.stack([np.cos(np.radians(angle)), np.sin(np.radians(angle))], 1)
+    whole, folded = ring_scores(3 * ring, angle), ring_scores(ring[:, :1], angle)
+    assert whole["trustworthiness"] == whole["continuity"] == 1 and whole["neighbour_angle"] < 2
+    assert folded["trustworthiness"] < 0.85 < 0.95 < folded["continuity"]
+    labels = np.arange(400) % 4
+    assert cluster_scores(ring + 9.0 * labels[:, None], labels) == {"ari": 1, "ami": 1}
+    assert abs(cluster_scores(ring, labels)["ari"]) < 0.02
