@@ -20,16 +20,31 @@ def _perceptron(inputs: int, outputs: int, config: NUViTConfig) -> nn.Sequential
     return nn.Sequential(*hidden, nn.Linear(widths[-1], outputs))
 
 
+class Shortcut(nn.Module):
+    """A linear map that starts as the identity, as far as its shape allows.
+
+    With one in the encoder and one in the decoder, a new model is a probabilistic PCA and learns from its first step.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return values @ self.weight.T
+
+
 class GridDecoder(nn.Module):
     """`V(z) = V₀ + Σ cₖ(z) Vₖ`: a small network weights the model's volumes, whose slices are already at hand."""
 
     def __init__(self, config: NUViTConfig) -> None:
         super().__init__()
         self.coefficients = _perceptron(config.latent_size, config.num_volumes, config)
+        self.shortcut = Shortcut(config.latent_size, config.num_volumes)
 
     def forward(self, latents: torch.Tensor, fit: SliceFit, batch: ParticleBatch) -> torch.Tensor:
         """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.gain`."""
-        coefficients = self.coefficients(latents).float() * fit.contrast[:, None]
+        coefficients = (self.coefficients(latents) + self.shortcut(latents)).float() * fit.contrast[:, None]
         with full_precision(coefficients):
             return fit.basis_gain(coefficients)
 

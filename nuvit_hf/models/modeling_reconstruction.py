@@ -10,12 +10,12 @@ from transformers.utils import ModelOutput
 from transformers.utils.generic import can_return_tuple
 
 from .configuration_nuvit import NUViTConfig
-from .decoders import CoordinateDecoder, GridDecoder
+from .decoders import CoordinateDecoder, GridDecoder, Shortcut
 from .half_disc import ParticleBatch, to_images
 from .modeling_nuvit import NUViTModel, NUViTPreTrainedModel
 from .slice_tokens import SliceTokens
 from .state_maps import StateMaps
-from .volumes import FourierVolumes, SliceFit
+from .volumes import NUISANCES, FourierVolumes, SliceFit
 
 _DECODERS = {"grid": GridDecoder, "coordinates": CoordinateDecoder}
 _COORDINATE_REACH = 0.15  # of the box: how far from its middle the coordinate network's waves look
@@ -47,8 +47,10 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         super().__init__(config)
         self.nuvit = NUViTModel(config)
         self.latent_head = nn.Linear(config.hidden_size, 2 * config.latent_size)
+        sees_poses = config.token_kind == "slices"
+        self.shortcut = Shortcut(config.num_volumes, config.latent_size) if sees_poses else None
         self.decoder = _DECODERS[config.decoder_kind](config)
-        self.own_volumes = None if config.token_kind == "slices" else FourierVolumes(config)
+        self.own_volumes = None if sees_poses else FourierVolumes(config)
         self.state_maps = StateMaps(config) if config.map_layout else None
         self.post_init()
 
@@ -57,9 +59,13 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, CoordinateDecoder):
             initialization.normal_(module.frequencies, std=_COORDINATE_REACH)
-        if isinstance(module, GridDecoder | CoordinateDecoder):  # no layer norm here to mend a small start
-            for layer in filter(lambda layer: isinstance(layer, nn.Linear), module.modules()):
+        elif isinstance(module, Shortcut):
+            initialization.copy_(module.weight, torch.eye(*module.weight.shape))
+        elif isinstance(module, nn.Sequential):  # a decoder's, with no layer norm to mend a small start
+            for layer in module[:-1:2]:
                 initialization.normal_(layer.weight, std=layer.in_features**-0.5)
+        elif module is self:
+            initialization.zeros_(self.latent_head.weight)
 
     @property
     def volumes(self) -> FourierVolumes:
@@ -74,13 +80,16 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
 
     def posterior(self, batch: ParticleBatch, fit: SliceFit) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the `(B, latent_size)` means and log variances of the particles' latents."""
-        tokenizer, size = self.nuvit.embeddings.tokenizer, self.config.image_size
+        tokenizer = self.nuvit.embeddings.tokenizer
         if isinstance(tokenizer, SliceTokens):
             inputs = {"slice_features": tokenizer.features(fit)}
         else:
             flipped = torch.view_as_complex((batch.spectra * batch.ctf.sign()[..., None]).float())
-            inputs = {"pixel_values": to_images(flipped, size)[:, None]}
-        mean, log_variance = self.latent_head(self.nuvit(**inputs, return_dict=True).pooler_output).float().chunk(2, 1)
+            inputs = {"pixel_values": to_images(flipped, self.config.image_size)[:, None]}
+        moments = self.latent_head(self.nuvit(**inputs, return_dict=True).pooler_output)
+        mean, log_variance = moments.float().chunk(2, 1)
+        if self.shortcut is not None:
+            mean = mean + self.shortcut((fit.posterior[:, NUISANCES:] / fit.contrast[:, None]).to(self.dtype))
         return mean, log_variance
 
     def latents(self, means: torch.Tensor) -> torch.Tensor:

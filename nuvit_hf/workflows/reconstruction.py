@@ -28,7 +28,7 @@ from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
-from nuvit_hf.models.resampling import crop_volume
+from nuvit_hf.models.resampling import crop_volume, fourier_resize
 from nuvit_hf.report.reconstruction import Findings, reconstruction_report
 from nuvit_hf.train.costs import reconstruction_cost
 from nuvit_hf.train.defaults import reconstruction_defaults
@@ -43,6 +43,7 @@ from nuvit_hf.workflows.state_mapping import embed_batches, make_state_maps
 MIN_PARTICLES = 100
 MIN_BOX, MAX_BOX = 16, 512
 _STATES = 10
+_START_BOX = 12  # the volumes start as smooth noise, which overlaps real motions far more than white noise does
 logger = logging.getLogger(__name__)
 
 
@@ -133,7 +134,7 @@ def _new_model(config: NUViTConfig, consensus: Consensus, field_of_view_angstrom
         fixed=nuisance_volumes(density, field_of_view_angstrom / band),
         mask=resize_mask(consensus.mask, band),
         scale=resize_mask(consensus.variable, band) * density.max(),
-        weight=0.02 * torch.randn(config.num_volumes, band, band, band),
+        weight=0.1 * fourier_resize(torch.randn(config.num_volumes, *(_START_BOX,) * 3), band, 3),
     )
     config.update(start.settings())
     model = NUViTForReconstruction(config)
