@@ -1,7 +1,9 @@
-"""What the benchmarks share: taking turns at the clock, and writing a results file."""
+"""What the benchmarks share: taking turns at the clock, measuring a command, and writing a results file."""
 
 import csv
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,14 +22,30 @@ def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dic
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def write_results(name: str, rows: Sequence[Mapping[str, object]]) -> None:
-    """Print the rows and write them to `results/NAME.csv`, with the hardware that they were measured on."""
-    hardware = f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"
-    path = Path(__file__).parent / "results" / f"{name}.csv"
+def run_measured(command: Sequence[object]) -> dict[str, float]:
+    """Run a command, and return its wall and CPU seconds and its peak memory. Needs Linux."""
+    start = time.perf_counter()
+    _, status, usage = os.wait4(os.posix_spawn(str(command[0]), list(map(str, command)), os.environ), 0)
+    if status:
+        sys.exit(f"{' '.join(map(str, command))} failed.")
+    cpu_seconds, peak_gb = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+    return {"seconds": time.perf_counter() - start, "cpu_seconds": cpu_seconds, "peak_gb": peak_gb}
+
+
+def write_results(name: str, rows: Sequence[Mapping[str, object]], update: bool = False) -> None:
+    """Print the rows and write them to `results/NAME.csv`, with the hardware that they were measured on.
+
+    With `update`, the file keeps those of its rows whose first cell is not among the new ones'.
+    """
+    hardware = f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} on {torch.get_num_threads()} core(s)"
+    path, first = Path(__file__).parent / "results" / f"{name}.csv", next(iter(rows[0]))
+    old = list(csv.DictReader(path.read_text().splitlines())) if update and path.exists() else []
+    replaced = {str(row[first]) for row in rows}
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, [*rows[0], "hardware"], lineterminator="\n")
         writer.writeheader()
+        writer.writerows(row for row in old if row[first] not in replaced)
         for row in rows:
-            shown = {key: float(f"{value:.3g}") if isinstance(value, float) else value for key, value in row.items()}
+            shown = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in row.items()}
             writer.writerow({**shown, "hardware": hardware})
     print(path.read_text())
