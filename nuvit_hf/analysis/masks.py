@@ -11,7 +11,7 @@ from nuvit_hf.models.resampling import fourier_resize
 _COARSE_BOX = 48
 _BLUR = 0.02  # lengths are fractions of the box
 _MARGIN, _EDGE = 0.02, 0.06
-_FAINTEST = 0.04  # of the peak. A part that takes twenty separate places has a twentieth of its density in each
+_FAINTEST = 0.015  # of the peak. A part that takes fifty separate places has a fiftieth of its density in each
 
 
 def _radii(size: int) -> torch.Tensor:

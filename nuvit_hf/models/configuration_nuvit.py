@@ -68,7 +68,7 @@ class NUViTConfig(PreTrainedConfig):
         nufft_backend: "auto" or "torchkbnufft".
         latent_size, decoder_size, num_decoder_layers: For reconstruction, the latent's length and the decoder's shape.
         decoder_kind: "grid", which weights the volumes, or "coordinates", the paper's network over frequencies.
-        map_layout: The shapes of a finished reconstruction's maps. Training sets it.
+        num_prototypes, map_layout: The shapes of what is fitted after a reconstruction's training, which sets them.
     """
 
     model_type = "nuvit"
@@ -109,6 +109,7 @@ class NUViTConfig(PreTrainedConfig):
     decoder_kind: str = "grid"
     decoder_size: int = 64
     num_decoder_layers: int = 2
+    num_prototypes: int = 0
     map_layout: dict | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:

@@ -13,6 +13,7 @@ from .configuration_nuvit import NUViTConfig
 from .decoders import CoordinateDecoder, GridDecoder, Shortcut
 from .half_disc import ParticleBatch, to_images
 from .modeling_nuvit import NUViTModel, NUViTPreTrainedModel
+from .prototypes import Prototypes
 from .slice_tokens import SliceTokens
 from .state_maps import StateMaps
 from .volumes import NUISANCES, FourierVolumes, SliceFit
@@ -51,6 +52,7 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         self.shortcut = Shortcut(config.num_volumes, config.latent_size) if sees_poses else None
         self.decoder = _DECODERS[config.decoder_kind](config)
         self.own_volumes = None if sees_poses else FourierVolumes(config)
+        self.prototypes = Prototypes(config) if config.num_prototypes else None
         self.state_maps = StateMaps(config) if config.map_layout else None
         self.post_init()
 
@@ -72,11 +74,18 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         """The volumes on the band that training sees."""
         return self.own_volumes or self.nuvit.embeddings.tokenizer.volumes
 
-    def set_state_maps(self, tensors: dict[str, torch.Tensor]) -> None:
+    def set_prototypes(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Give a trained model the buffers of its `Prototypes`, which then place the particles."""
+        self.config.num_prototypes = len(tensors["prior"])
+        self.prototypes = Prototypes(self.config).to(self.device)
+        self.prototypes.load_state_dict(tensors)
+
+    def set_state_maps(self, tensors: dict[str, torch.Tensor]) -> StateMaps:
         """Finish a trained model with the buffers of its `StateMaps`."""
         self.config.map_layout = {name: list(tensor.shape) for name, tensor in tensors.items()}
         self.state_maps = StateMaps(self.config).to(self.device)
         self.state_maps.load_state_dict(tensors)
+        return self.state_maps
 
     def posterior(self, batch: ParticleBatch, fit: SliceFit) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the `(B, latent_size)` means and log variances of the particles' latents."""
@@ -92,9 +101,16 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
             mean = mean + self.shortcut((fit.posterior[:, NUISANCES:] / fit.contrast[:, None]).to(self.dtype))
         return mean, log_variance
 
-    def latents(self, means: torch.Tensor) -> torch.Tensor:
-        """Keep the principal axes of the posterior means that are in use, once training has found them."""
-        return means if self.state_maps is None else (means - self.state_maps.centre) @ self.state_maps.axes
+    def latents(self, batch: ParticleBatch, fit: SliceFit, means: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the particles' `(B, L)` latents: the posterior `means`, or their expected place among any prototypes.
+
+        A finished model keeps only the principal axes that are in use.
+        """
+        if self.prototypes is not None:
+            means = self.prototypes(fit)
+        elif means is None:
+            means = self.posterior(batch, fit)[0]
+        return means if self.state_maps is None else self.state_maps.on_axes(means)
 
     @can_return_tuple
     def forward(
@@ -109,7 +125,7 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
             drawn = mean + torch.randn_like(mean) * (log_variance / 2).exp() if self.training else mean
             divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
             loss = (divergence - self.decoder(drawn.to(self.dtype), fit, batch)).mean()
-        return ReconstructionOutput(loss=loss, latents=self.latents(mean), contrast=fit.contrast)
+        return ReconstructionOutput(loss=loss, latents=self.latents(batch, fit, mean), contrast=fit.contrast)
 
     def decode_volumes(self, latents: torch.Tensor) -> torch.Tensor:
         """Return the `(N, D, D, D)` full-size maps of `(N, L)` latents, indexed [z, y, x]."""

@@ -43,6 +43,10 @@ class StateMaps(nn.Module):
         changes[:, self.change_support] = kernel_weights(latents, self.anchors, self.width) @ self.mixing @ self.changes
         return crop_volume(changes, len(self.consensus_support)) * self.consensus_support + self.consensus_map()
 
+    def on_axes(self, means: torch.Tensor) -> torch.Tensor:
+        """Map `(N, latent_size)` to `(N, L)`."""
+        return (means - self.centre) @ self.axes
+
     def consensus_map(self) -> torch.Tensor:
         """Return the `(D, D, D)` map of the mean state."""
         support = self.consensus_support

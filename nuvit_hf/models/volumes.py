@@ -1,5 +1,6 @@
 """3D volumes that a model holds in the molecule's frame, and their fit to a batch of particles."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from .slicing import Stencil, to_table
 
 CONTRAST_DEVIATION = 0.2
 NUISANCES = 7  # the consensus's contrast, three turns and three shifts
+_CPU_BATCH = 64
 ERRORS, BASIS = slice(1, 1 + NUISANCES), slice(1 + NUISANCES, None)  # columns of a design
 
 
@@ -44,6 +46,13 @@ class SliceFit(NamedTuple):
     def best_errors(self, matches: torch.Tensor) -> torch.Tensor:
         """Return the `(B, 7)` errors that best explain a misfit, from its `(B, 7)` inner products with theirs."""
         return _solve_with_prior(self.gram[:, ERRORS, ERRORS], matches)
+
+    def normal_equations(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return G, `(B, K, K)`, and b, `(B, K)`, such that a state with coefficients c has the gain b·c - cᵀGc / 2."""
+        shared = self.gram[:, ERRORS]
+        reduced = self.gram - shared.mT @ _solve_with_prior(shared[..., ERRORS], shared)
+        contrast = self.contrast[:, None]
+        return reduced[:, BASIS, BASIS] * contrast[:, None] ** 2, reduced[:, 0, BASIS] * contrast
 
     def gain(self, squares: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
         """Return how much a prediction raises the `(B,)` log likelihood, when errors of contrast and pose are allowed.
@@ -140,3 +149,10 @@ class FourierVolumes(nn.Module):
             gram = patch_grams.sum(1)
             posterior = _solve_with_prior(gram[:, 1:, 1:], gram[:, 0, 1:])
         return SliceFit(design, patch_grams, gram, posterior, points, ctf, stencil, basis_table)
+
+    def fit_all(self, batches: Iterable[ParticleBatch]) -> Iterator[tuple[ParticleBatch, SliceFit]]:
+        """Fit particles without training, a few at a time so that their slices stay in the cache."""
+        tables, device = self.tables(), self.weight.device
+        for batch in batches:
+            for part in batch.to(device).split(_CPU_BATCH if device.type == "cpu" else len(batch.ctf)):
+                yield part, self(part, tables)

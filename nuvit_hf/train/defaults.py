@@ -111,12 +111,12 @@ def classification_defaults(survey: Survey, count: int, device: torch.device, ch
 def reconstruction_defaults(
     box: int, pixel_size: float, count: int, device: torch.device, chosen: Settings
 ) -> Settings:
-    """Return the recipe for `count` training particles. Training sees them at about 10 Å a pixel."""
+    """Return the recipe for `count` training particles. Training sees them at about 12 Å a pixel."""
     band = min(box, max(32, min(even_size(box * pixel_size / 12), 48 if device.type == "cpu" else 64)))
     model: Settings = {"token_kind": "slices", "image_size": band, "num_volumes": 12, "latent_size": 6}
     model |= encoder_settings(chosen.get("hidden_size", 48), 2) | {"pooling": "cls"}
     if chosen.get("token_kind", "slices") != "slices":
         survey = Survey("particles", band, 1, "as_stored", False)
         model = image_defaults(survey, count, device, model | chosen)["model"]
-    training = schedule(count, 200_000, 25, 256, device) | {"precision": "float32"}
+    training = schedule(count, 150_000, 20, 256, device) | {"precision": "float32", "learning_rate": 0.012}
     return {"model": model, "training": training}

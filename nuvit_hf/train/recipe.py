@@ -16,7 +16,10 @@ from nuvit_hf.models.configuration_nuvit import NUViTConfig
 
 Settings = dict[str, Any]
 RecipeSource = str | Path | Mapping[str, Any] | None
-MODEL_SETTINGS = inspect.get_annotations(NUViTConfig)
+_SET_BY_TRAINING = ("num_voxels", "volume_grid_size", "num_prototypes", "map_layout")
+MODEL_SETTINGS = {
+    name: kind for name, kind in inspect.get_annotations(NUViTConfig).items() if name not in _SET_BY_TRAINING
+}
 
 
 class _Section(BaseModel):
@@ -38,8 +41,12 @@ class DataOptions(SplitOptions):
 
 
 class MapOptions(_Section):
-    """The states' maps are the consensus plus at most `num_changes` changes, on a box of at most `box_size`."""
+    """The states' maps are the consensus plus at most `num_changes` changes, on a box of at most `box_size`.
 
+    With `num_prototypes`, that many discrete states are fitted first, and place the particles among the latents.
+    """
+
+    num_prototypes: int = Field(0, ge=0, le=2048)
     num_changes: int = Field(24, ge=1, le=256)
     box_size: int = Field(128, ge=16, le=512, multiple_of=2)
 

@@ -22,7 +22,6 @@ from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.run_folder import read_record
 
 Model = TypeVar("Model", bound=NUViTPreTrainedModel)
-_SLICE_BATCH = 32  # keeps the slices in the cache
 
 
 def load_config(model: str | Path) -> NUViTConfig:
@@ -72,11 +71,8 @@ def fixed_inputs(model: NUViTForImageClassification, chunks: Iterable[Arrays]) -
     if not isinstance(tokenizer, SliceTokens):
         yield from chunks
         return
-    tables = tokenizer.volumes.tables()
-    for chunk in chunks:
-        parts = ParticleBatch.from_arrays(chunk).to(model.device).split(_SLICE_BATCH)
-        features = [tokenizer.features(tokenizer.volumes(part, tables)) for part in parts]
-        yield {"slice_features": torch.cat(features).cpu().numpy()}
+    for _, fit in tokenizer.volumes.fit_all(map(ParticleBatch.from_arrays, chunks)):
+        yield {"slice_features": tokenizer.features(fit).cpu().numpy()}
 
 
 def classify(

@@ -17,8 +17,8 @@ from nuvit_hf.io.maps import write_map
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.state_maps import StateMaps
 from nuvit_hf.workflows.consensus import read_batches
+from nuvit_hf.workflows.embedding import embed_batches
 from nuvit_hf.workflows.inference import load_model
-from nuvit_hf.workflows.state_mapping import embed_batches
 
 MAX_VOLUMES = 2000
 

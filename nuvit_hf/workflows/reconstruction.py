@@ -16,7 +16,7 @@ from nuvit_hf.analysis.masks import resize_mask
 from nuvit_hf.analysis.model_volumes import VolumeStart, nuisance_volumes
 from nuvit_hf.analysis.variability import SIGNIFICANT
 from nuvit_hf.data.batches import BatchedArrays, in_chunks, spool
-from nuvit_hf.data.examples import Examples, Rows
+from nuvit_hf.data.examples import Examples, Rows, sample_rows
 from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource
 from nuvit_hf.data.particle_stream import ParticleStream, usable_box_size
 from nuvit_hf.data.splits import hold_out
@@ -37,12 +37,14 @@ from nuvit_hf.train.loop import fit
 from nuvit_hf.train.recipe import RecipeSource, ReconstructionRecipe, read_recipe
 from nuvit_hf.train.run_folder import CHECKPOINTS, Record, claim, finishing, refuse_foreign
 from nuvit_hf.workflows.consensus import Consensus, backproject_halves
+from nuvit_hf.workflows.embedding import add_prototypes, embed_batches
 from nuvit_hf.workflows.latents import write_volumes
-from nuvit_hf.workflows.state_mapping import embed_batches, make_state_maps
+from nuvit_hf.workflows.state_mapping import make_state_maps
 
 MIN_PARTICLES = 100
 MIN_BOX, MAX_BOX = 16, 512
 _STATES = 10
+_PROTOTYPE_VALUES = 2**27  # half a gigabyte
 _START_BOX = 12  # the volumes start as smooth noise, which overlaps real motions far more than white noise does
 logger = logging.getLogger(__name__)
 
@@ -160,10 +162,16 @@ def _run(
     train_set, validation_set = (BatchedArrays(arrays, rows=rows) for rows in splits.values())
     record["history"] = fit(model, train_set, validation_set, recipe, out)
 
+    if recipe.maps.num_prototypes:
+        sample = sample_rows(
+            splits["train"], _PROTOTYPE_VALUES // max(config.num_volumes**2, recipe.maps.num_prototypes, 2**12)
+        )
+        batches = (batch for _, batch in stream.batches(sample, config.image_size))
+        add_prototypes(model, batches, recipe.maps.num_prototypes)
     embedding = embed_batches(model, map(ParticleBatch.from_arrays, in_chunks(arrays, 1024)))
     del arrays, train_set, validation_set
-    verdict = make_state_maps(model, stream, splits, embedding, consensus, recipe.maps)
-    latents = model.latents(embedding.latents.to(model.device)).cpu()
+    maps, verdict = make_state_maps(model, stream, splits, embedding, consensus, recipe.maps)
+    latents = maps.on_axes(embedding.latents.to(model.device)).cpu()
     curve = fsc(*halves * consensus.mask)
     record["results"] = {
         "variability_found": bool(verdict.gains.any()),
@@ -186,8 +194,8 @@ def _run(
         np.save(folder / "z.npy", latents.numpy())
         np.save(folder / "contrast.npy", embedding.contrast.numpy())
         scale = stream.map_scale(len(consensus.mask))
-        maps = {"consensus": consensus.density, "half_map_1": halves[0], "half_map_2": halves[1]}
-        for name, density in maps.items():
+        densities = {"consensus": consensus.density, "half_map_1": halves[0], "half_map_2": halves[1]}
+        for name, density in densities.items():
             write_map(folder / f"{name}.mrc", (density * scale).numpy(), pixel_size)
         write_map(folder / "mask.mrc", consensus.mask.numpy(), pixel_size)
         if len(states):

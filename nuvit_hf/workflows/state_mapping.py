@@ -1,8 +1,5 @@
 """After training: from the latents and the full-size particles to the maps of the states."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
-
 import torch
 
 from nuvit_hf.analysis.backprojection import HalfMaps, filter_shells, half_agreement
@@ -15,31 +12,13 @@ from nuvit_hf.data.particle_stream import ParticleStream
 from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.resampling import crop_volume
+from nuvit_hf.models.state_maps import StateMaps
 from nuvit_hf.models.volumes import ERRORS
 from nuvit_hf.train.recipe import MapOptions
 from nuvit_hf.workflows.consensus import Consensus, read_batches
+from nuvit_hf.workflows.embedding import Embedding
 
-_EMBED_BATCH = 128
 _TEST_VALUES = 2**23
-
-
-class Embedding(NamedTuple):
-    """The `(N, L)` latents and `(N,)` contrasts of particles."""
-
-    latents: torch.Tensor
-    contrast: torch.Tensor
-
-
-@torch.no_grad()
-def embed_batches(model: NUViTForReconstruction, batches: Iterable[ParticleBatch]) -> Embedding:
-    """Run the encoder over particles on the model's box."""
-    tables, latents, contrasts = model.volumes.tables(), [], []
-    for batch in batches:
-        for part in batch.to(model.device).split(_EMBED_BATCH):
-            fit = model.volumes(part, tables)
-            latents.append(model.latents(model.posterior(part, fit)[0]).cpu())
-            contrasts.append(fit.contrast.cpu())
-    return Embedding(torch.cat(latents), torch.cat(contrasts))
 
 
 @torch.no_grad()
@@ -50,7 +29,7 @@ def make_state_maps(
     embedding: Embedding,
     consensus: Consensus,
     options: MapOptions,
-) -> Verdict:
+) -> tuple[StateMaps, Verdict]:
     """Give the model its `StateMaps`, holding only the changes that pass the test on the validation particles.
 
     Args:
@@ -83,7 +62,7 @@ def make_state_maps(
         batch, shown = batch.to(model.device), ~hidden.to(model.device)
         seen = ParticleBatch(batch.spectra * shown[..., None], batch.ctf * shown, batch.rotations)
         fit = model.volumes(seen, tables)
-        means, errors = model.posterior(seen, fit)[0].cpu(), fit.best_errors(fit.gram[:, 0, ERRORS]).cpu()
+        means, errors = model.latents(seen, fit).cpu(), fit.best_errors(fit.gram[:, 0, ERRORS]).cpu()
         return features((means - centre) @ axes), errors
 
     nuisances = Projector(model.volumes.unmask(model.volumes.fixed).cpu(), model.volumes.grid_size)
@@ -99,7 +78,7 @@ def make_state_maps(
     for place, number in enumerate(kept):
         values[place] = filter_shells(changes[number], verdict.gains[number])[mask > 0]
     scale = stream.map_scale(len(consensus.mask))
-    model.set_state_maps(
+    maps = model.set_state_maps(
         {
             "centre": centre,
             "axes": axes,
@@ -112,4 +91,4 @@ def make_state_maps(
             "change_support": mask > 0,
         }
     )
-    return verdict
+    return maps, verdict
