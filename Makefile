@@ -27,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[benchmarks,cryoem,dev]'
+	$(INSTALL) '.[benchmarks,cryoem,dev,onnx]'
 	touch $@ .venv/.base

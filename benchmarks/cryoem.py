@@ -16,8 +16,12 @@ from typing import Any
 import numpy as np
 from measuring import run_measured, write_results
 
+from nuvit_hf.data.column_choice import ColumnChoice
+from nuvit_hf.data.particle_source import labelled_particles
 from nuvit_hf.io import read_particles
+from nuvit_hf.metrics.latents import ring_scores
 from nuvit_hf.workflows import evaluate, simulate_particles
+from nuvit_hf.workflows.ceiling import ceiling_logits
 
 ROOT = Path(__file__).parents[1]
 RUNS = ROOT / "runs" / "cryoem"
@@ -67,9 +71,19 @@ def largest_correlation(latents: np.ndarray, values: np.ndarray) -> float:
     return float(np.abs(np.corrcoef(latents.T, values.T)[: latents.shape[1], latents.shape[1] :]).max())
 
 
+def ceiling_trustworthiness(folder: Path) -> float | str:
+    """The score of a hinge's posterior mean on the true ring, from a matched filter that is given the true volumes."""
+    angles = np.load(folder / "truth" / "particles.npz").get("hinge_angle_degrees")
+    if angles is None:
+        return ""
+    examples = labelled_particles(read_particles(folder), ColumnChoice())
+    turns = np.radians(angles[np.unique(examples.labels, return_index=True)[1]])
+    posterior = ceiling_logits(examples.select(np.arange(2000)), folder / "truth").softmax(1).numpy()
+    return ring_scores(posterior @ np.stack([np.cos(turns), np.sin(turns)], 1), angles)["trustworthiness"]
+
+
 def reconstruction(case: str, train: Path, unseen: Path) -> dict[str, object]:
-    recipe = ["--recipe", ROOT / "training" / "reconstruct-many-species.yaml"] if case == "mixture" else []
-    out, cost = run(case, "reconstruct", train, *recipe)
+    out, cost = run(case, "reconstruct", train)
     results = json.loads((out / "run.json").read_text())["results"]
     seen, fresh = (evaluate(out, folder, true_volumes=folder / "truth") for folder in (train, unseen))
     particles, latents = read_particles(train), np.load(out / "z.npy")
@@ -85,6 +99,7 @@ def reconstruction(case: str, train: Path, unseen: Path) -> dict[str, object]:
         "fsc_auc": seen["fsc_auc"],
         "unseen_fsc_auc": fresh["fsc_auc"],
         **{name: seen.get(name, "") for name in ("trustworthiness", "continuity", "neighbour_angle", "ari", "ami")},
+        "ceiling_trustworthiness": ceiling_trustworthiness(train),
         **{f"{name}_correlation": largest_correlation(latents, values) for name, values in nuisances.items()},
         **cost,
     }

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import torch
+from nuvit_hf.train.hardware import describe_hardware
 
 
 def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -37,7 +37,7 @@ def write_results(name: str, rows: Sequence[Mapping[str, object]], update: bool 
 
     With `update`, the file keeps those of its rows whose first cell is not among the new ones'.
     """
-    hardware = f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} on {torch.get_num_threads()} core(s)"
+    hardware = describe_hardware()
     path, first = Path(__file__).parent / "results" / f"{name}.csv", next(iter(rows[0]))
     old = list(csv.DictReader(path.read_text().splitlines())) if update and path.exists() else []
     replaced = {str(row[first]) for row in rows}

@@ -91,11 +91,16 @@ def half_agreement(halves: torch.Tensor) -> torch.Tensor:
     return torch.avg_pool1d(rows, 3, 1, 1, count_include_pad=False).reshape(curves.shape).clamp(0, 1)
 
 
+def wiener_gains(halves: torch.Tensor) -> torch.Tensor:
+    """Return the `(D // 2,)` share of signal in each shell of the mean of `(2, D, D, D)` half maps."""
+    agreement = half_agreement(halves)
+    return 2 * agreement / (1 + agreement)
+
+
 def denoise(halves: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Merge `(2, F, D, D, D)` half maps into `(F, D, D, D)`, masked and Wiener-filtered by their agreement."""
     merged = torch.empty_like(halves[0])
     for number in range(len(merged)):
         pair = halves[:, number] * mask
-        agreement = half_agreement(pair)
-        merged[number] = filter_shells(pair.mean(0), 2 * agreement / (1 + agreement)) * mask
+        merged[number] = filter_shells(pair.mean(0), wiener_gains(pair)) * mask
     return merged

@@ -1,4 +1,4 @@
-"""What the images alone say about their noise and their sign."""
+"""The noise's spectrum, from the images alone."""
 
 import math
 
@@ -36,14 +36,3 @@ def noise_power(values: torch.Tensor, box_size: int) -> torch.Tensor:
     # Normalisation often sets every image's mean, or its solvent's, to zero. That is no sign of low noise.
     total[0], estimate[0] = total[:2].max(), estimate[:2].max()
     return estimate.clamp(_LEAST_NOISE * total, total).clamp(min=1e-8 * float(total.max()))
-
-
-def sign_score(values: torch.Tensor, box_size: int) -> float:
-    """Say in standard errors how much brighter than their edges the middles of `(B, P)` centred particles are.
-
-    Positive means light on dark, as RELION extracts particles.
-    """
-    squared_radius = half_disc(box_size, values.device).square().sum(1)
-    blob = (-2 * (math.pi * 0.15) ** 2 * squared_radius).exp() * (squared_radius > 0)
-    matches = values.real @ blob
-    return float(matches.mean() / matches.std().clamp(min=1e-30) * math.sqrt(len(matches))) if len(matches) > 1 else 0.0

@@ -12,6 +12,14 @@ from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.slicing import even_size
 
 SURE = 4.0  # standard errors
+_ADVICE = {
+    "inverted rotations": "Check the conversion that wrote the poses.",
+    "reversed shifts": "Check the conversion that wrote the shifts.",
+    "no shifts": "The stack may have been centred already.",
+    "no CTF phase flips": "The stack may have been phase-flipped already. Use the particles as they were extracted.",
+}
+_FEATURELESS = 0.03  # of a map's power: the share that depends on the view
+_UNEXPLAINED = 0.3  # of the particles' signal
 
 
 class Trial(NamedTuple):
@@ -44,9 +52,13 @@ def advantage(given: Trial, other: Trial) -> float:
     return float(difference.mean() / difference.std().clamp(min=1e-12)) * math.sqrt(len(difference))
 
 
+def _shuffle(batch: ParticleBatch) -> torch.Tensor:
+    return torch.randperm(len(batch.ctf), generator=torch.Generator().manual_seed(0))
+
+
 def alternatives(batch: ParticleBatch, centring: torch.Tensor) -> dict[str, ParticleBatch]:
     """Return the batch as the usual mix-ups would leave it. `centring` holds the `(B, P)` factors that it has had."""
-    order = torch.randperm(len(batch.ctf), generator=torch.Generator().manual_seed(0))
+    order = _shuffle(batch)
     reversed_shifts = torch.view_as_complex(batch.spectra) * centring.conj() ** 2
     return {
         "shuffled rotations": batch._replace(rotations=batch.rotations[order]),
@@ -56,3 +68,53 @@ def alternatives(batch: ParticleBatch, centring: torch.Tensor) -> dict[str, Part
         "shuffled CTFs": batch._replace(ctf=batch.ctf[order]),
         "no CTF phase flips": batch._replace(ctf=batch.ctf.abs()),
     }
+
+
+class PoseCheck(NamedTuple):
+    """How a file's metadata fit its images.
+
+    Attributes:
+        halves: `(2, D, D, D)` a quick map.
+        leads: The file's `advantage` over each of the `alternatives`.
+        problem: A mix-up that the images prove, and what to do about it.
+        poses_matter: Whether the poses beat random ones. They need not for a sphere or a mixture.
+        many_species: Whether the map is nearly featureless, yet leaves much of the signal unexplained.
+    """
+
+    halves: torch.Tensor
+    leads: dict[str, float]
+    problem: str | None
+    poses_matter: bool
+    many_species: bool
+
+
+def check_poses(batch: ParticleBatch, centring: torch.Tensor, thirds: torch.Tensor, box_size: int) -> PoseCheck:
+    """Try the batch as it is against its `alternatives`. The arguments are theirs and `trial`'s."""
+    given = trial(batch, thirds, box_size)
+    trials = {name: trial(other, thirds, box_size) for name, other in alternatives(batch, centring).items()}
+    leads = {name: advantage(given, other) for name, other in trials.items()}
+    best, poses_matter, problem = min(_ADVICE, key=leads.__getitem__), leads["shuffled rotations"] > SURE, None
+    # Shuffling right CTFs would cost about this many standard errors. If it costs nothing, they were not right.
+    ctf_cost = float((given.predictions - trials["shuffled CTFs"].predictions).norm()) / 2
+    if leads[best] < -SURE:
+        problem = f"The images fit better with {best}. {_ADVICE[best]}"
+    elif poses_matter and leads["shuffled CTFs"] < SURE / 2 and ctf_cost > 3 * SURE:
+        problem = "The CTFs fit the images no better than shuffled ones. Check the order of their rows."
+
+    explained, blind = float(given.gains.mean()), float(trials["shuffled rotations"].gains.mean())
+    signal = float((batch.spectra.square() - (batch.spectra != 0).float()).sum()) / len(batch.ctf) / 2
+    many_species = explained - blind < _FEATURELESS * explained and explained < (1 - _UNEXPLAINED) * signal
+    return PoseCheck(given.halves, leads, problem, poses_matter, many_species)
+
+
+def in_another_frame(batch: ParticleBatch, consensus: Projector) -> bool:
+    """Tell whether particles clearly lack what depends on the view in a consensus, while they match the rest of it."""
+    given, blind = (
+        consensus(batch._replace(rotations=x)).flatten(1) for x in (batch.rotations, batch.rotations[_shuffle(batch)])
+    )
+    shared, specific, spectra = (given + blind) / 2, (given - blind) / 2, batch.spectra.flatten(1)
+    if len(given) < 20 or not specific.square().sum() > _FEATURELESS * shared.square().sum():
+        return False
+    contrast = (spectra * shared).sum() / (given * shared).sum()
+    shortfall = ((contrast * given / 2 - spectra) * specific).sum(1)
+    return bool(shortfall.mean() > SURE * shortfall.std() / math.sqrt(len(shortfall)))

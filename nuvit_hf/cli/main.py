@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nuvit_hf import __version__
-from nuvit_hf.cli import classification, inspection, reconstruction, simulate_lattices, simulate_particles
+from nuvit_hf.cli import classification, inspection, reconstruction, sharing, simulate_lattices, simulate_particles
 from nuvit_hf.io.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -21,6 +21,8 @@ for command in (
     reconstruction.embed,
     reconstruction.volumes,
     reconstruction.fsc,
+    sharing.publish,
+    sharing.export,
 ):
     app.command()(command)
 

@@ -1,11 +1,12 @@
 """Images sorted into a folder per class, with or without a folder per split above them."""
 
+import logging
 import os
 from pathlib import Path
 
 import numpy as np
 
-from nuvit_hf.data.examples import Examples, encode_labels, natural_order
+from nuvit_hf.data.examples import Examples, abbreviate, encode_labels, natural_order
 from nuvit_hf.data.image_source import ImageSource
 from nuvit_hf.data.splits import Splits, split_named
 from nuvit_hf.io.errors import InputError
@@ -13,6 +14,7 @@ from nuvit_hf.io.images import IMAGE_SUFFIXES
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 RUN_RECORD = "run.json"
+logger = logging.getLogger(__name__)
 
 
 def _is_data_folder(folder: Path) -> bool:
@@ -54,12 +56,15 @@ def _read_classes(folder: Path, allow_empty: bool) -> Examples | None:
 
 def read_class_folders(folder: Path) -> Splits:
     """Read `folder/CLASS/...` or `folder/SPLIT/CLASS/...`. A test folder without classes is left out."""
-    folders: dict[str, Path] = {}
-    for path in _subfolders(folder):
-        if (split := split_named(path.name)) and folders.setdefault(split, path) != path:
+    named = [(split, path) for path in _subfolders(folder) if (split := split_named(path.name))]
+    # Without folders below them, names such as "train" and "test_tube" are classes.
+    folders = {split: path for split, path in named if _subfolders(path)}
+    for split, path in named:
+        if _subfolders(path) and folders[split] != path:
             raise InputError(f"{folders[split]} and {path} both look like the {split} split. Merge or rename them.")
-    if not any(_subfolders(path) for path in folders.values()):  # then "train" is a class, like "bus"
-        folders = {"train": folder}
+    if folders and (others := [path.name for path in _subfolders(folder) if path not in folders.values()]):
+        logger.warning("Leaving out the folders that are no labelled split: %s", abbreviate(others))
+    folders = folders or {"train": folder}
     splits = {split: _read_classes(path, allow_empty=split != "train") for split, path in folders.items()}
     if not any(splits.values()):
         raise InputError(

@@ -4,6 +4,8 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -38,8 +40,11 @@ class Source(Protocol):
     def names(self, rows: Iterable[int]) -> list[str]:
         """Say where the items are, for errors, predictions and reports."""
 
-    def digest(self, rows: Rows) -> bytes:
-        """Hash the items' contents."""
+    def keys(self, rows: Rows) -> NDArray[np.uint64]:
+        """Identify each item by its contents, wherever it is kept."""
+
+    def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
+        """Yield whatever else about the items bears on a result."""
 
     def survey(self, rows: Rows) -> Survey:
         """Look at a sample of these items, to choose default settings."""
@@ -86,13 +91,23 @@ class Examples:
             )
         return replace(self, labels=labels, classes=classes)
 
+    @cached_property
+    def keys(self) -> NDArray[np.uint64]:
+        """`(N,)` numbers that identify the examples by their contents."""
+        return self.source.keys(self.rows)
+
     def fingerprint(self) -> str:
-        """Identify the data by all of its labels and groups and a sample of its contents, wherever it is kept."""
-        digest = hashlib.sha256(repr(self.classes).encode() + self.labels.tobytes())
-        if self.groups is not None:
-            digest.update(np.unique(self.groups, return_inverse=True)[1].tobytes())
-        digest.update(self.source.digest(sample_rows(self.rows, 256)))
+        """Identify the data: its contents, labels, groups and metadata."""
+        digest = hashlib.sha256(repr(self.classes).encode())
+        groups = [] if self.groups is None else [np.unique(self.groups, return_inverse=True)[1]]
+        for values in chain([self.keys, self.labels], groups, self.source.metadata(self.rows)):
+            digest.update(values.tobytes())
         return digest.hexdigest()[:16]
+
+
+def content_key(data: bytes) -> int:
+    """Hash bytes to 64 bits."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
 def sample_rows(rows: Rows, count: int) -> Rows:

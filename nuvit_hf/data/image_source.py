@@ -1,6 +1,5 @@
 """Images, held by a `datasets.Dataset` as files or encoded bytes, as a `Source`."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,8 +8,9 @@ import datasets
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tqdm.auto import tqdm
 
-from nuvit_hf.data.examples import Arrays, Rows, Survey, sample_rows
+from nuvit_hf.data.examples import Arrays, Rows, Survey, content_key, sample_rows
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import Picture, decode_image, read_image
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
@@ -77,11 +77,13 @@ class ImageSource:
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from error
 
-    def digest(self, rows: Rows) -> bytes:
-        digest = hashlib.sha256()
-        for cell in self._fetch(rows):
-            digest.update(Path(cell["path"]).read_bytes() if cell["bytes"] is None else cell["bytes"])
-        return digest.digest()
+    def keys(self, rows: Rows) -> NDArray[np.uint64]:
+        cells = tqdm(self._fetch(rows), "Checking", len(rows), leave=False, unit="", delay=2)
+        contents = (Path(cell["path"]).read_bytes() if cell["bytes"] is None else cell["bytes"] for cell in cells)
+        return np.fromiter(map(content_key, contents), np.uint64)
+
+    def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
+        return iter(())
 
     def survey(self, rows: Rows) -> Survey:
         def look(image: Picture) -> tuple[float, bool, bool, bool]:

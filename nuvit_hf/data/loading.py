@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Unpack
 
 from nuvit_hf.data.class_folders import find_files, read_class_folders
-from nuvit_hf.data.columns import Columns
+from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.examples import Source
 from nuvit_hf.data.image_source import ImageSource
-from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource, holds_particles, labelled_particles
+from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource, labelled_particles
 from nuvit_hf.data.splits import Splits
 from nuvit_hf.data.tables import read_hub, read_parquet
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import IMAGE_SUFFIXES
+from nuvit_hf.io.particle_files import holds_particles
 
 
-def load_splits(data: str | Path, columns: Columns, **files: Unpack[ParticleFiles]) -> Splits:
+def load_splits(data: str | Path, columns: ColumnChoice, **files: Unpack[ParticleFiles]) -> Splits:
     """Open a Hub name, parquet files, class folders or particles. Data with no splits of its own is all "train"."""
     path = Path(data)
     if not path.exists():

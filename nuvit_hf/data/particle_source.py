@@ -1,26 +1,24 @@
 """Cryo-EM particles as a `Source`, read with their poses or as images alone."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nuvit_hf.data.columns import Columns
-from nuvit_hf.data.examples import Arrays, Examples, Rows, Survey, encode_labels, sample_rows
+from nuvit_hf.data.column_choice import ColumnChoice
+from nuvit_hf.data.examples import Arrays, Examples, Rows, Survey, content_key, encode_labels, sample_rows
 from nuvit_hf.data.image_source import set_normalisation
 from nuvit_hf.data.particle_stream import Calibration, ParticleStream, centred_spectra, usable_box_size
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.particles import CTF_FIELDS, Particles
+from nuvit_hf.io.particles import Particles
 from nuvit_hf.models.half_disc import CPU, half_disc, to_images
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.resampling import fourier_resize
 
-_SUFFIXES = (".star", ".cs", ".mrcs")
 _LABEL_COLUMNS = ("rlnClassNumber", "alignments3D/class")
 _SAMPLE = 1000
 
@@ -34,20 +32,15 @@ class ParticleFiles(TypedDict, total=False):
     ctf: str | Path | None
 
 
-def holds_particles(path: Path) -> bool:
-    """Tell whether a path is a particle file, or a folder with one in it."""
-    return any(file.suffix.lower() in _SUFFIXES for file in (path.glob("[!.]*") if path.is_dir() else [path]))
-
-
-def labelled_particles(particles: Particles, columns: Columns) -> Examples:
-    """Label particles by a column. Unless another group is named, the copies of an image form one."""
+def labelled_particles(particles: Particles, columns: ColumnChoice) -> Examples:
+    """Label particles by a column. Unless another group is named, rows that share pixels form one."""
     if not particles.columns:
         raise InputError(f"{particles.path} is a bare stack, which has no labels. Give its .star or .cs file.")
     label, group = columns.find(particles.columns, _LABEL_COLUMNS, str(particles.path))
     values = particles.column(label)
     if values.ndim > 1 or (values.dtype.kind == "f" and (values % 1 != 0).any()):
         raise InputError(f"{particles.path}: {label} does not hold one class for each particle. Use --label-column.")
-    groups = particles.column(group) if group else particles.image_ids
+    groups = particles.column(group) if group else particles.independent_units
     return Examples(ParticleSource(particles), np.arange(len(particles)), *encode_labels(values), groups)
 
 
@@ -66,15 +59,19 @@ class ParticleSource:
         particles = self.particles
         return [f"{particles.image_index[row] + 1}@{particles.image_path[row]}" for row in rows]
 
-    def digest(self, rows: Rows) -> bytes:
-        digest = hashlib.sha256(b"".join(self.particles.read_images([row]).tobytes() for row in rows[::8]))
-        for name in ("rotations", "shifts", "pixel_size", *CTF_FIELDS):
-            if (values := getattr(self.particles, name)) is not None:
-                digest.update(values[rows].astype(np.float32).tobytes())
-        return digest.digest()
+    def keys(self, rows: Rows) -> NDArray[np.uint64]:
+        """A stack is known by its first image, and a particle by its place in its stack."""
+        stacks, numbers = np.unique(self.particles.stack_ids[rows], return_inverse=True)
+        firsts = (next(self.particles.source.stacks.read_blocks(stack, np.array([0])))[1] for stack in stacks)
+        keys = np.fromiter((content_key(image.tobytes()) for image in firsts), np.uint64)
+        return keys[numbers] + self.particles.image_index[rows].astype(np.uint64)
+
+    def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
+        columns = (getattr(self.particles, field.name) for field in fields(self.particles))
+        return (values[rows] for values in columns if isinstance(values, np.ndarray))
 
     def survey(self, rows: Rows) -> Survey:
-        if self.particles.rotations is None:
+        if not self.particles.has_poses:
             return Survey("particles", self.particles.common_box_size, 1, "as_stored", False)
         return Survey("posed_particles", usable_box_size(self.particles), 1, "as_stored", False)
 

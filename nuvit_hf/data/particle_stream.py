@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from nuvit_hf.analysis.noise import noise_power, shell_power, sign_score
+from nuvit_hf.analysis.noise import noise_power, shell_power
+from nuvit_hf.analysis.sign import SURE_SIGN, map_sign_score, sign_score
 from nuvit_hf.data.examples import Rows, sample_rows
+from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.particles import CTF_FIELDS, Particles
 from nuvit_hf.models.ctf import contrast_transfer
 from nuvit_hf.models.half_disc import CPU, ParticleBatch, disc_shells, from_rfft, half_disc
 
-SURE_SIGN = 4.0  # standard errors
+_SIGN_BOX, _FEWEST_FOR_A_MAP = 24, 100
 _SAMPLE_VALUES = 2**23
 _BATCH_VALUES = 2**21
 _WEAKEST_CTF = 0.1  # below this, dividing a premultiplied image by its CTF gives mostly error
@@ -47,9 +49,29 @@ def usable_box_size(particles: Particles) -> int:
 
 
 def _ctf(particles: Particles, rows: Rows, box_size: int) -> torch.Tensor:
+    """Return the `(B, P)` transfer from the molecule to the stored images, before any premultiplication."""
     columns = {name: getattr(particles, name) for name in (*CTF_FIELDS, "phase_shift", "ctf_bfactor", "ctf_scale")}
     parameters = {name: torch.tensor(x[rows], dtype=torch.float32) for name, x in columns.items() if x is not None}
-    return contrast_transfer(half_disc(box_size, CPU) / (particles.field_of_view_angstrom or math.nan), **parameters)
+    frequencies = half_disc(box_size, CPU) / (particles.field_of_view_angstrom or math.nan)
+    if particles.magnification is None:
+        ctf = contrast_transfer(frequencies, **parameters)
+    else:
+        ctf = torch.empty(len(rows), len(frequencies))
+        matrices, groups = torch.tensor(particles.magnification[rows]).float().unique(dim=0, return_inverse=True)
+        for group, matrix in enumerate(matrices):
+            members = {name: values[groups == group] for name, values in parameters.items()}
+            ctf[groups == group] = contrast_transfer(frequencies @ matrix.T, **members)
+    if particles.ctf_phase_flipped is None:
+        return ctf
+    return torch.where(torch.tensor(particles.ctf_phase_flipped[rows, None]), ctf.abs(), ctf)
+
+
+def _planes(particles: Particles, rows: Rows) -> torch.Tensor:
+    """Return the `(B, 3, 3)` rotations, stretched by any anisotropic magnification."""
+    planes = np.asarray(particles.rotations)[rows]
+    if particles.magnification is not None:
+        planes[:, :2] = particles.magnification[rows].mT @ planes[:, :2]
+    return torch.tensor(planes).float()
 
 
 def centred_spectra(particles: Particles, rows: Rows, box_size: int) -> torch.Tensor:
@@ -83,9 +105,20 @@ def _measure(particles: Particles, rows: Rows, box_size: int) -> tuple[Calibrati
             min=1e-6
         )
         noise = noise.clamp(min=float(noise[noise > 0].min()))
+    found = Calibration(particles.field_of_view_angstrom, 1.0, noise.tolist(), power.tolist())
     score = sign_score(values, box_size)
-    gain = -1.0 if score < 0 else 1.0
-    return Calibration(particles.field_of_view_angstrom, gain, noise.tolist(), power.tolist()), score
+    if len(rows) >= _FEWEST_FOR_A_MAP and _can_backproject(particles):
+        size = min(box_size, _SIGN_BOX)
+        score = map_sign_score(ParticleStream(particles, found, 0).batch(sample_rows(rows, 1500), size), size) or score
+    return replace(found, gain=-1.0 if score < 0 else 1.0), score
+
+
+def _can_backproject(particles: Particles) -> bool:
+    try:
+        particles.require("poses", "ctf")
+    except InputError:
+        return False
+    return True
 
 
 def _undo_premultiplication(
@@ -96,7 +129,7 @@ def _undo_premultiplication(
 
 
 class ParticleStream:
-    """Reads particles on the scale of a calibration. `sign_score` is positive if they are stored light on dark."""
+    """Reads particles on the scale of a calibration. `sign_score` says how sure its sign is."""
 
     def __init__(self, particles: Particles, calibration: Calibration, sign_score: float) -> None:
         self.particles, self.calibration, self.sign_score = particles, calibration, sign_score
@@ -138,17 +171,25 @@ class ParticleStream:
             values, ctf = _undo_premultiplication(values, ctf, torch.tensor(particles.ctf_premultiplied[rows, None]))
         whitening = (2 / torch.tensor(self.calibration.noise)).sqrt()[disc_shells(box_size, CPU)]
         spectra = torch.view_as_real(values) * (whitening * self.calibration.gain)[:, None]
-        return ParticleBatch(spectra, ctf * whitening, torch.tensor(np.asarray(particles.rotations)[rows]).float())
+        return ParticleBatch(spectra, ctf * whitening, _planes(particles, rows))
 
     def batches(self, rows: Rows, box_size: int) -> Iterator[tuple[Rows, ParticleBatch]]:
         """Yield each batch with its rows, in order."""
         return ((chunk, self.batch(chunk, box_size)) for chunk in self.chunks(rows, box_size))
+
+    @property
+    def stored_light_on_dark(self) -> bool:
+        """The sign of the images in their stacks, before cryoSPARC's `blob/sign`."""
+        sign = 1 if self.particles.sign is None else self.particles.sign.mean()
+        return bool(self.calibration.gain * sign > 0)
 
     def map_scale(self, box_size: int) -> float:
         """Return the factor that puts a map from these batches on the scale of the stored images, per stored pixel."""
         return box_size**3 / self.particles.common_box_size**2
 
     def half_sets(self, rows: Rows) -> torch.Tensor:
-        """Return the file's own half sets or, failing them, alternate images. Copies of an image stay together."""
+        """Return the file's own half sets or, failing them, alternate `independent_units`."""
         particles = self.particles
-        return torch.tensor((particles.image_ids % 2 if particles.half_set is None else particles.half_set)[rows])
+        return torch.tensor(
+            (particles.independent_units % 2 if particles.half_set is None else particles.half_set)[rows]
+        )

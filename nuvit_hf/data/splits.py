@@ -1,5 +1,6 @@
 """Training, validation and test splits that never share a group."""
 
+import re
 from itertools import combinations
 
 import numpy as np
@@ -10,15 +11,15 @@ from nuvit_hf.io.errors import InputError
 Splits = dict[str, Examples]
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _ENOUGH_FOR_VALIDATION = 2500  # scores it to within a point
 
 
-def split_named(word: str) -> str | None:
-    """Return "train", "validation" or "test" for any usual spelling of them, and None for other words."""
-    return _SPLIT_NAMES.get(word.lower())
+def split_named(name: str) -> str | None:
+    """Return "train", "validation" or "test" for a name or path with a word for one, such as seg_test; else None."""
+    return next(filter(None, (_SPLIT_NAMES.get(word) for word in reversed(re.findall("[a-z]+", name.lower())))), None)
 
 
 def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Examples, Examples]:

@@ -1,6 +1,6 @@
 """Image data sets in the Hub's layout: by name, or as local parquet files."""
 
-import re
+import logging
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,16 +8,17 @@ import datasets
 import numpy as np
 import pyarrow.parquet
 
-from nuvit_hf.data.columns import Columns
+from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.examples import Examples, abbreviate, encode_labels
 from nuvit_hf.data.image_source import ImageSource
 from nuvit_hf.data.splits import Splits, split_named
 from nuvit_hf.io.errors import InputError, first_line
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category")
+logger = logging.getLogger(__name__)
 
 
-def read_hub(name: str, columns: Columns) -> Splits:
+def read_hub(name: str, columns: ColumnChoice) -> Splits:
     """Download a data set from the Hugging Face Hub, or take it from the cache."""
     try:
         tables = datasets.load_dataset(name)
@@ -26,20 +27,21 @@ def read_hub(name: str, columns: Columns) -> Splits:
             f"{name} is no file or folder here, and could not be loaded from the Hub ({first_line(error)}). "
             "Check the name and your connection."
         ) from error
-    named = {split_named(split): table for split, table in tables.items()}
+    named = {split_named(split): tables[split] for split in sorted(tables, key=len, reverse=True)}  # plain names win
     return _label({split: table for split, table in named.items() if split}, name, columns)
 
 
-def read_parquet(root: Path, files: list[Path], columns: Columns) -> Splits:
-    """Read parquet files. A word such as "test" in a file's path below `root` gives its split; the default is train."""
+def read_parquet(root: Path, files: list[Path], columns: ColumnChoice) -> Splits:
+    """Read parquet files. A word such as "test" in a file's path below `root` gives its split."""
     by_split = defaultdict(list)
     for path in files:
         try:
             pyarrow.parquet.read_metadata(path)
         except (OSError, pyarrow.ArrowException) as error:
             raise InputError(f"{path} cannot be read as parquet ({error}). Download or write it again.") from error
-        words = re.findall("[A-Za-z]+", str(path.relative_to(root)))
-        by_split[next(filter(None, map(split_named, reversed(words))), "train")].append(str(path))
+        by_split[split_named(str(path.relative_to(root)))].append(str(path))
+    if (unnamed := by_split.pop(None, [])) and by_split.setdefault("train", unnamed) is not unnamed:
+        logger.warning("Leaving out the files that name no split: %s", abbreviate(unnamed))
     try:
         tables = {split: datasets.Dataset.from_parquet(paths) for split, paths in by_split.items()}
     except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
@@ -50,14 +52,14 @@ def read_parquet(root: Path, files: list[Path], columns: Columns) -> Splits:
     return _label(tables, str(root), columns)
 
 
-def _label(tables: dict[str, datasets.Dataset], data: str, columns: Columns) -> Splits:
+def _label(tables: dict[str, datasets.Dataset], data: str, columns: ColumnChoice) -> Splits:
     splits = {split: _examples(table, f"{data} ({split})", columns) for split, table in tables.items()}
     if not any(splits.values()):
         raise InputError(f"{data} has no labelled train, validation or test split. Check its splits and labels.")
     return {split: examples for split, examples in splits.items() if examples}
 
 
-def _examples(table: datasets.Dataset, origin: str, columns: Columns) -> Examples | None:
+def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Examples | None:
     """Return None for a split whose labels are all withheld."""
     listing = f"Its columns are {abbreviate(table.column_names)}."
     struct_fields = [field for field in table.data.schema if pyarrow.types.is_struct(field.type)]

@@ -44,9 +44,8 @@ def _power_terms(particles: "Particles") -> Iterator[tuple[int, np.ndarray]]:
         values = particles.source.columns.vectors(*names)
         return None if values is None else values[particles.rows].reshape(len(particles), -1)
 
-    # A magnification error moves the particle's edge, and further down stretches the CTF's rings.
-    matrices = read("rlnMagMat00", "rlnMagMat01", "rlnMagMat10", "rlnMagMat11")
-    strain = read("ctf/anisomag") if matrices is None else matrices - IDENTITY
+    # cryoSPARC's magnification error moves the particle's edge, and further down stretches the CTF's rings.
+    strain = read("ctf/anisomag")
     if strain is not None and particles.field_of_view_angstrom:
         shared = np.nan_to_num(strain[:, [0, 3]]).mean() * IDENTITY  # scales the map, but does not blur it
         yield 1, 2 * np.pi * _largest_stretch(strain - shared) * PARTICLE_RADIUS * particles.field_of_view_angstrom

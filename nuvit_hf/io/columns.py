@@ -37,14 +37,14 @@ class Columns:
     def join(self, table: Mapping[str, np.ndarray], rows: np.ndarray | slice) -> None:
         """Add the columns that are not here yet. Particle i takes row `rows[i]` of `table`."""
         for name, values in table.items():
-            self._columns.setdefault(_key(name), (name, values, rows))
+            self._columns.setdefault(column_key(name), (name, values, rows))
 
     @property
     def names(self) -> list[str]:
         return [name for name, _, _ in self._columns.values()]
 
     def __contains__(self, name: str) -> bool:
-        return _key(name) in self._columns
+        return column_key(name) in self._columns
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
@@ -52,7 +52,7 @@ class Columns:
             listed = ", ".join(names[:MAX_LISTED_COLUMNS]) + (", ..." if len(names) > MAX_LISTED_COLUMNS else "")
             fix = f"Choose one of: {listed}." if names else "A bare stack has none: give its .star or .cs file."
             raise InputError(f"{self.path} has no column {name}. {fix}")
-        _, values, rows = self._columns[_key(name)]
+        _, values, rows = self._columns[column_key(name)]
         return values[rows]
 
     def numbers(self, name: str) -> np.ndarray | None:
@@ -86,7 +86,8 @@ class Columns:
         return np.stack(parts, axis=1) if len(parts) == len(names) else None
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
+    """Return what all spellings of a column's name share."""
     return name.removeprefix("_").lower()
 
 

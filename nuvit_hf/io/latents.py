@@ -13,8 +13,7 @@ def read_latents(source: str | Path | ArrayLike, width: int) -> NDArray[np.float
     name = str(source) if isinstance(source, str | Path) else "z"
     try:
         if isinstance(source, str | Path):
-            with Path(source).open("rb") as file:
-                is_npy = file.read(6) == np.lib.format.MAGIC_PREFIX
+            is_npy = Path(source).suffix.lower() == ".npy"
             source = (
                 np.load(source, allow_pickle=False) if is_npy else np.loadtxt(source, encoding="utf-8-sig", ndmin=2)
             )

@@ -1,5 +1,6 @@
 """Read and write 3D density maps and masks in MRC format."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,6 +75,8 @@ def read_mask(path: str | Path, box_size: int, pixel_size: float | None) -> np.n
         raise InputError(f"{path} is an empty mask: its largest value is {high:.3g}. Make it with a lower threshold.")
     mask = mask.clip(0, 1)
 
+    if len(mask) == box_size and mask_pixel_size == 1:  # what programs write when they do not know
+        return mask
     if mask_pixel_size is not None and pixel_size is not None:
         step = pixel_size / mask_pixel_size
     elif len(mask) == box_size:
@@ -85,6 +88,11 @@ def read_mask(path: str | Path, box_size: int, pixel_size: float | None) -> np.n
             f"size. Set the pixel size, or give a mask with a box of {box_size}."
         )
 
+    if not math.isclose(len(mask), step * box_size, rel_tol=0.02) and _is_off_centre(path, len(mask), mask_pixel_size):
+        raise InputError(
+            f"{path} is a piece of a larger box: its header gives an origin. Save it on the grid of the whole map "
+            "(in ChimeraX, volume resample with onGrid)."
+        )
     weights = _resampling_weights(len(mask), box_size, step)
     resampled = mask
     for _ in range(3):
@@ -98,6 +106,14 @@ def read_mask(path: str | Path, box_size: int, pixel_size: float | None) -> np.n
             "outside them. Correct the pixel size in its header, or use the mask from this refinement."
         )
     return resampled.clip(0, 1)
+
+
+def _is_off_centre(path: str | Path, size: int, pixel_size: float) -> bool:
+    """Tell whether the header starts the map somewhere other than at 0 or at minus half its box."""
+    with open_mrc(path) as mrc:
+        starts = [int(mrc.header[name]) for name in ("nxstart", "nystart", "nzstart")]
+        starts += [round(x / pixel_size) for x in mrc.header.origin.item()]
+    return any(start and abs(start + size / 2) > 1 for start in starts)
 
 
 def _resampling_weights(old_size: int, new_size: int, step: float) -> np.ndarray:

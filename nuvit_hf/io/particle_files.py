@@ -5,6 +5,7 @@ from pathlib import Path
 from nuvit_hf.io.cryodrgn import read_bare_stack
 from nuvit_hf.io.cryosparc import is_passthrough, read_cryosparc
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.mrc import open_mrc
 from nuvit_hf.io.particles import Particles
 from nuvit_hf.io.relion import read_relion
 
@@ -37,6 +38,18 @@ def read_particles(
         raise InputError(
             f"{error.filename or path} cannot be read: {error.strerror}. Check the path and its permissions."
         ) from error
+
+
+def holds_particles(path: Path) -> bool:
+    """Tell a particle file, or a folder with one in it, from images and maps."""
+    if path.is_dir():
+        return any(file.suffix.lower() in set(PARTICLE_SUFFIXES) - {".mrc"} for file in path.glob("[!.]*"))
+    if path.suffix.lower() != ".mrc":
+        return path.suffix.lower() in PARTICLE_SUFFIXES
+    with open_mrc(path) as mrc:
+        depth, height, width = (int(mrc.header[name]) for name in ("nz", "ny", "nx"))
+        claims_a_volume = mrc.header.ispg != 0 and mrc.header.cella.x > 0
+    return 1 < depth != height == width and not claims_a_volume  # a cube is a map, whatever its header says
 
 
 def _optional_path(path: str | Path | None) -> Path | None:

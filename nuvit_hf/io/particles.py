@@ -20,9 +20,14 @@ from nuvit_hf.io.stacks import Layout, Stacks
 Need = Literal["poses", "ctf", "pixel_size"]
 CTF_FIELDS = ("defocus_u", "defocus_v", "defocus_angle", "voltage", "spherical_aberration", "amplitude_contrast")
 REQUIRED_FIELDS = {"poses": ("rotations",), "ctf": (*CTF_FIELDS, "pixel_size"), "pixel_size": ("pixel_size",)}
-OPTIONAL_FIELDS = {"poses": ("shifts",), "ctf": ("phase_shift", "ctf_bfactor", "ctf_scale"), "pixel_size": ()}
+OPTIONAL_FIELDS = {
+    "poses": ("shifts",),
+    "ctf": ("phase_shift", "ctf_bfactor", "ctf_scale", "magnification"),
+    "pixel_size": (),
+}
 VALID_RANGES = {"pixel_size": (0.01, 1000.0), "voltage": (1.0, 5000.0), "amplitude_contrast": (0.0, 1.0)}
 MIN_ROWS_FOR_VIEW_CHECK = 100
+MIN_DEFOCUS_ANGSTROM = 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class Particles:
         spherical_aberration: In mm.
         pixel_size: In Å.
         ctf_bfactor: B in Å², for an envelope exp(-B s² / 4).
+        magnification: `(N, 2, 2)` RELION's matrices M. The image's frequency k is truly M · k.
         half_set: 0 or 1, the same for all copies of an image.
         sign: cryoSPARC's `blob/sign`, -1 or 1.
     """
@@ -76,6 +82,8 @@ class Particles:
     ctf_bfactor: np.ndarray | None = None
     ctf_scale: np.ndarray | None = None
     ctf_premultiplied: np.ndarray | None = None
+    ctf_phase_flipped: np.ndarray | None = None
+    magnification: np.ndarray | None = None
     half_set: np.ndarray | None = None
     optics_group: np.ndarray | None = None
     sign: np.ndarray | None = None
@@ -153,15 +161,37 @@ class Particles:
         for need in needs:
             for field in REQUIRED_FIELDS[need] + OPTIONAL_FIELDS[need]:
                 self._check_values(field)
-        if "poses" in needs and self._has_one_view():
+        if "ctf" in needs and self.defocus_u is not None and 0 < np.median(self.defocus_u) < MIN_DEFOCUS_ANGSTROM:
+            raise InputError(
+                f"{self.path}: {self._label('defocus_u')} looks like µm, not Å. Multiply the defocus by 10,000."
+            )
+        if "poses" in needs and not self.has_poses:
             raise InputError(
                 f"{self.path} gives every particle the same view, as 2D classification does, so it has no 3D poses. "
                 f"{self.source.fixes['poses']}"
             )
 
+    @property
+    def has_poses(self) -> bool:
+        """Whether there are 3D poses. A 2D classification's angles, which all share one view, are none."""
+        if self.rotations is None:
+            return False
+        return len(self) < MIN_ROWS_FOR_VIEW_CHECK or not np.ptp(self.rotations[:, 2], axis=0).max() < 1e-6
+
+    @cached_property
+    def independent_units(self) -> np.ndarray:
+        """`(N,)` numbers, equal for rows that share pixels: copies of an image, or segments of one filament."""
+        if "filament/filament_uid" in self.source.columns:
+            return np.unique(self.column("filament/filament_uid"), return_inverse=True)[1]
+        if "rlnHelicalTubeID" not in self.source.columns:
+            return self.image_ids
+        named = "rlnMicrographName" in self.source.columns
+        micrographs = np.unique(self.column("rlnMicrographName"), return_inverse=True)[1] if named else self.stack_ids
+        return np.unique((micrographs << 32) + self.column("rlnHelicalTubeID").astype(np.int64), return_inverse=True)[1]
+
     @cached_property
     def resolution_limit_angstrom(self) -> float | None:
-        """Beam tilt, Zernike terms and magnification do not matter up to this resolution. None if there are none."""
+        """The aberrations that are not applied do not matter up to this resolution. None if there are none."""
         return resolution_limit(self)
 
     @cached_property
@@ -232,11 +262,6 @@ class Particles:
         if (outside := (positions < -len(self)) | (positions >= len(self))).any():
             raise InputError(f"{self.path} has no particle {positions[outside][0]}: choose from 0 to {len(self) - 1}.")
         return positions.astype(np.intp)
-
-    def _has_one_view(self) -> bool:
-        if self.rotations is None or len(self) < MIN_ROWS_FOR_VIEW_CHECK:
-            return False
-        return bool(np.ptp(self.rotations[:, 2], axis=0).max() < 1e-6)
 
     def _label(self, field: str) -> str:
         return self.source.labels.get(field, field)

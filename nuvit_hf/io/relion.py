@@ -52,6 +52,8 @@ def read_relion(path: Path, data_dir: Path | None) -> Particles:
             shifts = None if pixel_size is None else shifts_angstrom / pixel_size[:, None]
     angles = columns.vectors("rlnAngleRot", "rlnAngleTilt", "rlnAnglePsi")
     premultiplied = columns.integers("rlnCtfDataAreCtfPremultiplied")
+    flipped = columns.integers("rlnCtfDataArePhaseFlipped")
+    magnification = columns.vectors("rlnMagMat00", "rlnMagMat01", "rlnMagMat10", "rlnMagMat11")
     random_subset = columns.integers("rlnRandomSubset")
     return Particles.from_file(
         Source(columns, stacks, LABELS, FIXES, shifts_in_angstrom=shifts_angstrom is not None),
@@ -62,6 +64,8 @@ def read_relion(path: Path, data_dir: Path | None) -> Particles:
         pixel_size=pixel_size,
         box_size=columns.integers("rlnImageSize"),
         ctf_premultiplied=None if premultiplied is None else premultiplied != 0,
+        ctf_phase_flipped=None if flipped is None else flipped != 0,
+        magnification=None if magnification is None else magnification.reshape(-1, 2, 2),
         half_set=None if random_subset is None else random_subset - 1,
         optics_group=columns.integers("rlnOpticsGroup"),
         **{field: columns.numbers(name) for field, name in PLAIN_COLUMNS.items()},

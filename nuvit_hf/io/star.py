@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nuvit_hf.io.errors import InputError, needs_extra
+from nuvit_hf.io.errors import InputError
 
 Table = dict[str, np.ndarray]
 
@@ -78,8 +78,7 @@ def _plain_spelling(match: re.Match[bytes]) -> bytes:
 
 def _parse_rows(rows: bytes, width: int) -> list[np.ndarray] | None:
     """Return the columns, or None unless each line holds exactly `width` values."""
-    with needs_extra("cryoem"):
-        import pandas as pd
+    import pandas as pd
 
     if not rows or rows.isspace():
         return [np.empty(0)] * width

@@ -124,6 +124,9 @@ class NUViTConfig(PreTrainedConfig):
         for name, limit in _LIMITS.items():
             if not 1 <= getattr(self, name) <= limit:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be from 1 to {limit}.")
+        for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range", "layer_norm_eps"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} is {getattr(self, name)}, but must be from 0 to 1.")
         check_grid(self.num_shells, self.num_angles, self.max_frequency)
         if self.token_kind == "slices" and (self.image_size % 2 or not 8 <= self.image_size <= _LARGEST_SLICE_BOX):
             raise ValueError(

@@ -35,14 +35,22 @@ class Kernel(NamedTuple):
 
 
 class SparseSum(NamedTuple):
-    """A sparse matrix in compressed rows, applied by `embedding_bag` with the batch as the feature axis."""
+    """A sparse matrix in compressed rows, applied by `embedding_bag` with the batch as the feature axis.
 
+    `rows`, each entry's row, is filled only for export.
+    """
+
+    rows: torch.Tensor
     columns: torch.Tensor
     weights: torch.Tensor
     starts: torch.Tensor
 
     def apply(self, table: torch.Tensor) -> torch.Tensor:
         """Multiply a `(columns, features)` table, giving `(rows, features)`."""
+        if torch.compiler.is_exporting():  # ONNX has no embedding_bag but a slow loop
+            terms = table.index_select(0, self.columns) * self.weights[:, None]
+            sums = table.new_zeros(len(self.starts), table.shape[1])
+            return sums.scatter_add(0, self.rows[:, None].expand_as(terms), terms)
         return embedding_bag(self.columns, table, self.starts, mode="sum", per_sample_weights=self.weights)
 
 
@@ -56,6 +64,7 @@ def sparse_sum(
     """Build a float32 `SparseSum` from its `(entries,)` coordinates and values, given in any order."""
     order = np.argsort(rows, kind="stable")
     return SparseSum(
+        torch.tensor(rows[order] if torch.compiler.is_exporting() else [], dtype=torch.int64, device=device),
         torch.tensor(columns[order], dtype=torch.int32, device=device),
         torch.tensor(weights[order], dtype=torch.float32, device=device),
         torch.tensor(np.searchsorted(rows[order], np.arange(num_rows)), dtype=torch.int32, device=device),

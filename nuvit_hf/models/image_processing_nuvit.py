@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 from .configuration_nuvit import NUViTConfig
 from .grids import Grid, check_grid
 from .pixel_arrays import VALUE_SCALES, channels_first, full_scale
+from .remote_code import class_reference, save_code
 from .slice_tokens import NEEDS_POSES
 from .transform import conform, sample_spectrum
 
@@ -86,6 +88,14 @@ class NUViTImageProcessor(BaseImageProcessor):
         """Build the processor that feeds a model with this config. `kwargs` set the rest, such as `image_mean`."""
         shared = {name: getattr(config, name) for name in _FROM_CONFIG}
         return cls(**{"size": config.image_size, "nufft_backend": config.nufft_backend, **shared, **kwargs})
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, with_code: bool = True, **kwargs: Any) -> Any:
+        """Save as any processor does and, unless `with_code` is false, add the code that `trust_remote_code` loads."""
+        vars(self).pop("auto_map", None)
+        if with_code and type(self) is NUViTImageProcessor:
+            self.auto_map = {"AutoImageProcessor": [class_reference(NUViTImageProcessor), None]}
+            save_code(self, save_directory)
+        return super().save_pretrained(save_directory, *args, **kwargs)
 
     @property
     def grid(self) -> Grid:

@@ -1,5 +1,6 @@
 """NUViT as transformers models."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .configuration_nuvit import NUViTConfig
 from .embeddings import FourierPositions, NUViTEmbeddings
 from .encoder import NUViTLayer
 from .half_disc import ParticleBatch
+from .remote_code import class_reference, save_code
 from .volumes import FourierVolumes
 
 
@@ -25,6 +27,16 @@ class NUViTPreTrainedModel(PreTrainedModel):
     accepts_loss_kwargs = False  # the losses are means, so Trainer must divide by the accumulation steps
     _no_split_modules = ["NUViTEmbeddings", "NUViTLayer"]
     _supports_sdpa = True
+    auto_class_name = "AutoModel"
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, with_code: bool = True, **kwargs: Any) -> None:
+        """Save as any model does and, unless `with_code` is false, add the code that `trust_remote_code` loads."""
+        vars(self.config).pop("auto_map", None)
+        if with_code and type(self).__module__.rpartition(".")[0] == __package__:  # not for a user's subclass
+            classes = {"AutoConfig": NUViTConfig, "AutoModel": NUViTModel, self.auto_class_name: type(self)}
+            self.config.auto_map = {name: class_reference(kind) for name, kind in classes.items()}
+            save_code(self, save_directory)
+        super().save_pretrained(save_directory, *args, **kwargs)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -100,6 +112,8 @@ class NUViTModel(NUViTPreTrainedModel):
 
 class NUViTForImageClassification(NUViTPreTrainedModel):
     """The encoder with a linear head, for single-label, multi-label or regression targets."""
+
+    auto_class_name = "AutoModelForImageClassification"
 
     def __init__(self, config: NUViTConfig) -> None:
         super().__init__(config)

@@ -43,6 +43,7 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
     """
 
     main_input_name = "spectra"
+    auto_class_name = "AutoModelForPreTraining"
 
     def __init__(self, config: NUViTConfig) -> None:
         super().__init__(config)

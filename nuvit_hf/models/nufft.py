@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from torch.nn.functional import pad
 
 from .gridding import Kernel, SparseSum, sparse_sum
 
@@ -22,12 +23,12 @@ _CPU_CHUNK_IMAGES = 32  # enough to share the cost of reading the tables; more w
 _CPU_CHUNK_BINS = 2**19
 
 
-class _GriddingPlan(NamedTuple):
+class GriddingPlan(NamedTuple):
     """All of the transform that does not depend on the image."""
 
     scale: torch.Tensor
     padded_size: tuple[int, int]
-    window: tuple[slice, slice]
+    corner: tuple[int, int]
     mirrored: torch.Tensor
     interpolation: SparseSum
 
@@ -40,7 +41,8 @@ def _padded_size(size: int) -> int:
     return candidate
 
 
-def _plan_gridding(points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device) -> _GriddingPlan:
+def plan_gridding(points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device) -> GriddingPlan:
+    """Plan the transform at `(P, 2)` frequencies (ky, kx) in radians per pixel."""
     along_y, along_x = (Kernel(_KERNEL_WIDTH, size, _padded_size(size)) for size in image_size)
     (bins_y, weights_y), (bins_x, weights_x) = along_y.taps(points[:, 0]), along_x.taps(points[:, 1])
     weights = weights_y[:, :, None] * weights_x[:, None, :]
@@ -59,19 +61,21 @@ def _plan_gridding(points: NDArray[np.float64], image_size: tuple[int, int], dev
 
     tapers = [kernel.taper(np.arange(kernel.size) - float(kernel.size // 2)) for kernel in (along_y, along_x)]
     top, left = height // 2 - image_size[0] // 2, width // 2 - image_size[1] // 2
-    return _GriddingPlan(
+    return GriddingPlan(
         scale=torch.tensor(1 / np.outer(*tapers), dtype=torch.float32, device=device),
         padded_size=(height, width),
-        window=(slice(top, top + image_size[0]), slice(left, left + image_size[1])),
+        corner=(top, left),
         mirrored=torch.tensor(mirrored, device=device),
         interpolation=sparse_sum(point, column, weights, len(points), device),
     )
 
 
-def _grid_real_images(images: torch.Tensor, plan: _GriddingPlan, padded: torch.Tensor) -> torch.Tensor:
-    """Transform real `(B, H, W)` images to `(P, B)` complex values, through a buffer that is zero off its window."""
+def _grid_real_images(images: torch.Tensor, plan: GriddingPlan, padded: torch.Tensor) -> torch.Tensor:
+    """Transform real `(B, H, W)` images to `(P, B)` complex values, through a buffer that is zero around them."""
     padded = padded[: len(images)]
-    padded[:, plan.window[0], plan.window[1]] = images * plan.scale
+    padded.narrow(1, plan.corner[0], images.shape[1]).narrow(2, plan.corner[1], images.shape[2]).copy_(
+        images * plan.scale
+    )
     spectra = torch.fft.rfft2(padded)
     count, height, width = spectra.shape
     table = spectra.new_empty(height * width + len(plan.mirrored), count)
@@ -80,6 +84,15 @@ def _grid_real_images(images: torch.Tensor, plan: _GriddingPlan, padded: torch.T
     table[height * width :] = table[plan.mirrored].conj()
     values = plan.interpolation.apply(torch.view_as_real(table).flatten(1))
     return torch.view_as_complex(values.unflatten(1, (-1, 2)))
+
+
+def traceable_transform(images: torch.Tensor, plan: GriddingPlan) -> torch.Tensor:
+    """Transform real `(B, H, W)` images to `(B, P, 2)` with no loop, buffer or complex arithmetic, for compilers."""
+    (top, left), (height, width) = plan.corner, plan.padded_size
+    padding = (left, width - left - images.shape[2], top, height - top - images.shape[1])
+    table = torch.view_as_real(torch.fft.rfft2(pad(images * plan.scale, padding))).flatten(1, 2).transpose(0, 1)
+    table = torch.cat([table, table[plan.mirrored] * table.new_tensor([1, -1])])
+    return plan.interpolation.apply(table.flatten(1)).unflatten(1, (-1, 2)).transpose(0, 1)
 
 
 class NUFFT:
@@ -113,7 +126,7 @@ class NUFFT:
         self.backend = backend
         self.shape = array.shape[:-1]
         self._points = array.reshape(-1, 2)
-        self._plans: dict[torch.device, _GriddingPlan] = {}
+        self._plans: dict[torch.device, GriddingPlan] = {}
         self._operators: dict[torch.device, tuple] = {}
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
@@ -133,7 +146,7 @@ class NUFFT:
     def _by_gridding(self, images: torch.Tensor) -> torch.Tensor:
         if images.device not in self._plans:
             with torch.inference_mode(False):  # tables made under inference mode could never be trained through
-                self._plans[images.device] = _plan_gridding(self._points, self.image_size, images.device)
+                self._plans[images.device] = plan_gridding(self._points, self.image_size, images.device)
         plan, parts, step = self._plans[images.device], 2 if images.is_complex() else 1, len(images)
         if images.device.type == "cpu" and not images.requires_grad:
             step = min(step, max(_CPU_CHUNK_IMAGES, _CPU_CHUNK_BINS // math.prod(plan.padded_size)) // parts)

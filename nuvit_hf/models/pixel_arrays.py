@@ -59,15 +59,14 @@ def full_scale(array: NDArray[Any], value_scale: str) -> float:
         return 1.0
     if array.dtype == np.bool_:
         return 1.0
-    unsigned = array.dtype.kind == "u" and array.dtype.itemsize <= 2
-    if value_scale == "by_type" or array.dtype == np.uint8:
-        return float(np.iinfo(array.dtype).max) if unsigned else 1.0
+    if array.dtype.kind == "u" and array.dtype.itemsize <= 2:
+        return float(np.iinfo(array.dtype).max)
+    if value_scale == "by_type":
+        return 1.0
     low, high = array.real.min(), array.real.max()
     for top in (1.0, 255.0) if array.dtype.kind == "f" else (255.0,):
         if (1 - _OVERSHOOT) * top <= low and high <= _OVERSHOOT * top:
             return top
-    if unsigned:
-        return 65535.0
     raise ValueError(
         f"This {array.dtype} image has values from {low:g} to {high:g}, but the model takes 8-bit pictures. "
         "Scale it to between 0 and 1, or 0 and 255."

@@ -60,6 +60,7 @@ class Stencil(NamedTuple):
         flipped = q[0] < 0
         middle = grid_size // 2
         q = (q * (1 - 2 * flipped.float())).flatten(1)
+        q[0].clamp_(max=middle - 0.001)
         q[1:].add_(middle).clamp_(0, grid_size - 1.001)
         low = q.int()
         high_weight = q - low

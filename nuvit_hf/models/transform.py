@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from .grids import Grid
-from .nufft import NUFFT
+from .nufft import NUFFT, GriddingPlan, plan_gridding, traceable_transform
 from .resampling import fourier_resize
 from .tables import cached_tables
 
@@ -34,6 +34,11 @@ def _nufft(grid: Grid, backend: str) -> NUFFT:
     return NUFFT(grid.points(), (grid.image_size, grid.image_size), backend)
 
 
+@cached_tables
+def _plan(grid: Grid, device: torch.device) -> GriddingPlan:
+    return plan_gridding(grid.points().reshape(-1, 2), (grid.image_size, grid.image_size), device)
+
+
 def sample_spectrum(images: torch.Tensor, grid: Grid, backend: str) -> torch.Tensor:
     """Transform `(B, C, size, size)` images to `(B, C, shells, angles, 2)` real and imaginary parts.
 
@@ -41,4 +46,7 @@ def sample_spectrum(images: torch.Tensor, grid: Grid, backend: str) -> torch.Ten
     """
     if images.is_complex() and not grid.full_turn:
         raise ValueError("A complex image needs the whole spectrum. Use a config with full_turn=True.")
+    if torch.compiler.is_compiling() and not images.is_complex():
+        values = traceable_transform(images.flatten(0, 1) / grid.image_size, _plan(grid, images.device))
+        return values.reshape(*images.shape[:2], grid.num_shells, grid.num_angles, 2)
     return torch.view_as_real(_nufft(grid, backend)(images / grid.image_size))

@@ -37,7 +37,11 @@ def verdict_text(results: dict[str, Any]) -> str:
         f"standard errors; {results['evidence_needed']:g} are needed."
     )
     if not results["variability_found"]:
-        return f"No variability was found. {evidence} Every latent gives the consensus map, and means nothing more."
+        return (
+            f"No variability was found down to {results['band_resolution_angstrom']:.0f} Å, in a test on "
+            f"{results['held_out_particles']:,} particles. {evidence} Every latent gives the consensus map. Finer "
+            "changes may show with a larger model.image_size or a --focus-mask."
+        )
     return (
         f"The molecule varies. {evidence} The maps keep the {results['changes_kept']} of {results['changes_tested']} "
         f"changes that passed, worth {results['held_out_nats_per_particle']:.2f} nats a particle."

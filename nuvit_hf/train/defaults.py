@@ -108,15 +108,25 @@ def classification_defaults(survey: Survey, count: int, device: torch.device, ch
     return recipe | {"augmentation": {"shift": 1 / 32, "turn": True}}
 
 
+def for_fine_tuning(defaults: Settings, model: Settings) -> Settings:
+    """Adapt a default recipe to start from a trained model with these settings."""
+    return defaults | {"model": model, "training": defaults["training"] | {"learning_rate": 2e-3}}
+
+
 def reconstruction_defaults(
-    box: int, pixel_size: float, count: int, device: torch.device, chosen: Settings
+    box: int, pixel_size: float, count: int, device: torch.device, chosen: Settings, many_species: bool
 ) -> Settings:
     """Return the recipe for `count` training particles. Training sees them at about 12 Å a pixel."""
     band = min(box, max(32, min(even_size(box * pixel_size / 12), 48 if device.type == "cpu" else 64)))
     model: Settings = {"token_kind": "slices", "image_size": band, "num_volumes": 12, "latent_size": 6}
-    model |= encoder_settings(chosen.get("hidden_size", 48), 2) | {"pooling": "cls"}
+    model |= encoder_settings(chosen.get("hidden_size", 96 if many_species else 48), 2) | {"pooling": "cls"}
+    maps = {}
+    if many_species:
+        model |= {"num_volumes": 56, "latent_size": 20, "decoder_size": 256}
+        maps = {"num_prototypes": 200, "num_changes": 64}
     if chosen.get("token_kind", "slices") != "slices":
         survey = Survey("particles", band, 1, "as_stored", False)
         model = image_defaults(survey, count, device, model | chosen)["model"]
-    training = schedule(count, 150_000, 20, 256, device) | {"precision": "float32", "learning_rate": 0.012}
-    return {"model": model, "training": training}
+    training = schedule(count, 300_000 if many_species else 150_000, 20, 256, device)
+    training |= {"precision": "float32", "learning_rate": 0.012}
+    return {"data": {"many_species": many_species}, "model": model, "training": training, "maps": maps}

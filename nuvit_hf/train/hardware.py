@@ -13,6 +13,14 @@ def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def describe_hardware() -> str:
+    """Name what training runs on."""
+    if best_device().type == "cuda":
+        return torch.cuda.get_device_name()
+    processor = f"{torch.cpu.get_capabilities().get('cpu_name', 'a CPU')} on {torch.get_num_threads()} core(s)"
+    return processor if best_device().type == "cpu" else best_device().type
+
+
 def fastest_precision(device: torch.device) -> str:
     """Return "bfloat16" where the hardware multiplies it natively. Elsewhere it is slower than "float32"."""
     if device.type == "cuda":

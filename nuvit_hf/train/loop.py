@@ -46,7 +46,7 @@ class _Monitor(TrainerCallback):
         if not all(math.isfinite(logs.get(name, 0)) for name in ("loss", "eval_loss")):
             raise InputError(
                 f"The loss diverged at step {state.global_step}. Any good checkpoint is kept in {args.output_dir}. "
-                "Train again with a lower training.learning_rate in the recipe."
+                "Train again into another --out, with a lower training.learning_rate in the recipe."
             )
         names = {"loss": "loss", "eval_accuracy": "validation"}
         self.shown |= {shown: f"{logs[name]:.3f}" for name, shown in names.items() if name in logs}

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, TypeVar
 import yaml
 from huggingface_hub.errors import StrictDataclassError
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
+from ruamel.yaml import YAML, YAMLError
 
 from nuvit_hf.data.augmentation import Augmentation
 from nuvit_hf.io.errors import InputError
@@ -38,6 +39,13 @@ class DataOptions(SplitOptions):
     label_column: str | None = None
     group_by: str | None = None
     value_scale: Literal["8_bit", "as_stored"] | None = None
+
+
+class ParticleOptions(SplitOptions):
+    """`many_species` chooses defaults for a mixture of unrelated molecules. If None, the check of the poses decides."""
+
+    check_poses: bool = True
+    many_species: bool | None = None
 
 
 class MapOptions(_Section):
@@ -109,7 +117,7 @@ class ClassificationRecipe(Recipe):
 
 
 class ReconstructionRecipe(Recipe):
-    data: SplitOptions = SplitOptions()
+    data: ParticleOptions = ParticleOptions()
     maps: MapOptions = MapOptions()
 
 
@@ -132,10 +140,13 @@ def read_recipe(recipe: RecipeSource, kind: type[Kind], **overrides: Any) -> Kin
     origin, settings = _name(recipe), recipe
     if isinstance(recipe, str | Path):
         try:
-            settings = yaml.safe_load(Path(recipe).read_bytes())
-        except (OSError, yaml.YAMLError) as error:
+            settings = YAML(typ="safe", pure=True).load(
+                Path(recipe).read_bytes()
+            )  # unlike PyYAML, it refuses a repeated key
+        except (OSError, YAMLError) as error:
             raise InputError(
-                f"{origin} cannot be read as YAML ({' '.join(str(error).split())}). Correct it."
+                f"{origin} cannot be read as YAML ({' '.join(str(error).partition('To suppress')[0].split())}). "
+                "Correct it."
             ) from error
     if not isinstance(settings, Mapping | None):
         raise InputError(f"{origin} must hold 'key: value' lines, under {', '.join(kind.model_fields)}.")

@@ -16,10 +16,12 @@ from nuvit_hf import __version__
 from nuvit_hf.data.class_folders import RUN_RECORD
 from nuvit_hf.io.atomic import SCRATCH_PREFIX, atomic_path
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.train.hardware import describe_hardware
 from nuvit_hf.train.recipe import Recipe
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
+TRAINED_ON = "trained_on.npy"  # the keys of a classifier's training examples
 Record = dict[str, Any]
 _LOCK = ".lock"
 _LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "numpy")
@@ -47,10 +49,15 @@ def write_record(folder: Path, record: Record) -> None:
 
 
 @contextmanager
-def finishing(folder: Path, record: Record, recipe: Recipe) -> Iterator[Path]:
-    """Yield a scratch folder for the run's results. Then move them in, and only then mark the run as finished."""
+def finishing(folder: Path, record: Record, recipe: Recipe, *parts: Any) -> Iterator[Path]:
+    """Yield a scratch folder for results, and save `parts` there: the model and its processor.
+
+    Then move it all in, and only then mark the run as finished.
+    """
     with TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
         yield Path(scratch)
+        for part in parts:
+            part.save_pretrained(scratch, with_code=False)
         Path(scratch, "recipe.yaml").write_text(recipe.as_yaml(), encoding="utf-8")
         for path in Path(scratch).iterdir():
             if path.suffix == ".safetensors":
@@ -95,7 +102,12 @@ def claim(folder: Path, identity: Record) -> Iterator[Record]:
             if record is None:
                 versions = {"python": platform.python_version(), "nuvit_hf": __version__}
                 versions |= {name: version(name) for name in _LIBRARIES}
-                record = {"format_version": FORMAT_VERSION, **identity, "versions": versions}
+                record = {
+                    "format_version": FORMAT_VERSION,
+                    **identity,
+                    "versions": versions,
+                    "hardware": describe_hardware(),
+                }
                 write_record(folder, record)
             elif difference := _first_difference({key: record.get(key) for key in identity}, identity, ""):
                 raise InputError(f"{folder} holds a different run: {difference}. Choose another --out, or remove it.")

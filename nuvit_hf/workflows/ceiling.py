@@ -14,28 +14,37 @@ from nuvit_hf.metrics.classification import score_logits
 from nuvit_hf.models.resampling import crop_volume
 from nuvit_hf.workflows.consensus import read_batches
 
+JUNK_CLASS = "0"  # matched as an empty box
+
 
 def true_volume_path(folder: Path, class_name: str) -> Path:
     """Return where `nuvit simulate particles` puts a class's map."""
-    path = folder / f"volume_{class_name.zfill(3)}.mrc"
-    if not path.is_file():
-        raise InputError(f"There is no {path} for the class {class_name}. Give the truth folder of these particles.")
-    return path
+    for path in sorted(folder.glob("volume_*.mrc")):
+        if path.stem.removeprefix("volume_").lstrip("0") == class_name:
+            return path
+    raise InputError(f"{folder} has no volume for the class {class_name}. Give the truth folder of these particles.")
 
 
-def ceiling_scores(examples: Examples, folder: Path) -> dict[str, float]:
-    """Score the class of greatest likelihood. The maps must be on the images' scale, as the simulator's are."""
+def ceiling_logits(examples: Examples, folder: Path) -> torch.Tensor:
+    """Return `(N, classes)` log likelihoods. The maps must be on the images' scale, as the simulator's are."""
     if not isinstance(examples.source, ParticleSource):
         raise InputError("--true-volumes goes with particles. Leave it out.")
     particles = examples.source.particles
     particles.require("poses", "ctf")
     size, volumes = usable_box_size(particles), []
-    for path in (true_volume_path(folder, name) for name in examples.classes):
-        density = torch.from_numpy(read_map(path, cube=True).density)
-        volumes.append(crop_volume(density, size) / particles.common_box_size)
+    for name in examples.classes:
+        if name == JUNK_CLASS:
+            volumes.append(torch.zeros(size, size, size))
+        else:
+            density = torch.from_numpy(read_map(true_volume_path(folder, name), cube=True).density)
+            volumes.append(crop_volume(density, size) / particles.common_box_size)
     stream = ParticleStream.calibrated(particles, examples.rows, size)
-    logits = log_likelihoods(
+    return log_likelihoods(
         torch.stack(volumes), lambda: (batch for _, batch in read_batches(stream, examples.rows, size, "Matching"))
     )
-    scores = score_logits(logits.numpy(), examples.labels)
+
+
+def ceiling_scores(examples: Examples, folder: Path) -> dict[str, float]:
+    """Score the class of greatest likelihood."""
+    scores = score_logits(ceiling_logits(examples, folder).numpy(), examples.labels)
     return {f"ceiling_{name}": scores[name] for name in ("accuracy", "top5_accuracy")}

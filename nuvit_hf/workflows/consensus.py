@@ -19,9 +19,16 @@ _LARGEST_GRID = 384  # 0.7 GB for the two halves
 
 
 class Consensus(NamedTuple):
-    """`(D, D, D)` arrays: the denoised, masked map; the molecule's mask; and the mask of what may vary."""
+    """`(D, D, D)` arrays.
+
+    Attributes:
+        density, support: The denoised map, and its mask. That holds all the density, whatever mask the user gave:
+            anything that the model left out would differ from view to view, and pass for variability.
+        mask, variable: What the written maps keep, and what of that may vary.
+    """
 
     density: torch.Tensor
+    support: torch.Tensor
     mask: torch.Tensor
     variable: torch.Tensor
 
@@ -29,9 +36,14 @@ class Consensus(NamedTuple):
     def of(
         cls, halves: torch.Tensor, mask: torch.Tensor | None = None, focus: torch.Tensor | None = None
     ) -> "Consensus":
-        """Merge `(2, D, D, D)` half maps, under the automatic mask unless one is given."""
-        mask = automatic_mask(halves) if mask is None else mask
-        return cls(denoise(halves[:, None], mask)[0], mask, mask if focus is None else mask * focus)
+        """Merge `(2, D, D, D)` half maps, with the user's masks if there are any."""
+        support = automatic_mask(halves)
+        support, mask = (support, support) if mask is None else (support.maximum(mask), mask)
+        return cls(denoise(halves[:, None], support)[0], support, mask, mask if focus is None else mask * focus)
+
+    def shown(self) -> torch.Tensor:
+        """Return the density under `mask` in place of `support`."""
+        return self.density * (self.mask / self.support.clamp(min=1e-6))
 
 
 def backprojection_grid(box_size: int) -> int:

@@ -3,16 +3,18 @@
 from pathlib import Path
 from typing import Any, Unpack
 
-from nuvit_hf.data.columns import Columns
+import numpy as np
+
+from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.examples import Examples
 from nuvit_hf.data.loading import load_splits
 from nuvit_hf.data.particle_source import ParticleFiles
-from nuvit_hf.data.splits import Splits, training_splits
+from nuvit_hf.data.splits import Splits
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.metrics.classification import score_logits
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.train.recipe import ClassificationRecipe
-from nuvit_hf.train.run_folder import Record, read_record
+from nuvit_hf.train.run_folder import TRAINED_ON, read_record
 from nuvit_hf.workflows.ceiling import ceiling_scores
 from nuvit_hf.workflows.inference import class_names, classify, load_config, load_model
 from nuvit_hf.workflows.reconstruction_scores import score_reconstruction
@@ -28,8 +30,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model on the data's test split, matching classes by name.
 
-    Failing a test split, it takes the validation split: the data's own or, if the run was trained on this data, the
-    one that it held out. Other data without splits is scored whole.
+    Failing a test split, it takes the validation split. Failing that, it takes "all" of the data or, if a run was
+    trained on some of it, what is "unseen".
 
     Args:
         label_column: By default, the one that the run was trained on.
@@ -49,23 +51,22 @@ def evaluate(
         raise InputError(f"{model} does not pick one class of several, which is what evaluate scores. Use predict.")
     record = read_record(Path(model))
     recipe = ClassificationRecipe(**record["recipe"]) if record else ClassificationRecipe()
-    columns = Columns(label_column, usual_label=recipe.data.label_column, usual_group=recipe.data.group_by)
+    columns = ColumnChoice(label_column, usual_label=recipe.data.label_column, usual_group=recipe.data.group_by)
     splits = load_splits(data, columns, **files)
-    name, examples = _unseen_split(splits, str(data), record, recipe)
+    name, examples = _unseen_split(splits, Path(model))
     examples = examples.relabel(class_names(classifier.config), str(model))
     ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes))
     logits = classify(classifier, processor, examples.source, examples.rows)
     return {"split": name, "count": len(examples), **score_logits(logits, examples.labels), **ceiling}
 
 
-def _unseen_split(
-    splits: Splits, data: str, record: Record | None, recipe: ClassificationRecipe
-) -> tuple[str, Examples]:
+def _unseen_split(splits: Splits, model: Path) -> tuple[str, Examples]:
     for name in ("test", "validation"):
         if name in splits:
             return name, splits[name]
-    if record and len(splits["train"]) == sum(record["data"][name]["count"] for name in ("train", "validation")):
-        held_out = training_splits(splits, data, recipe.data.validation_fraction, recipe.seed)["validation"]
-        if held_out.fingerprint() == record["data"]["validation"]["fingerprint"]:
-            return "validation", held_out
-    return "all", splits["train"]
+    examples = splits["train"]
+    if not (model / TRAINED_ON).is_file() or not (seen := np.isin(examples.keys, np.load(model / TRAINED_ON))).any():
+        return "all", examples
+    if seen.all():
+        raise InputError(f"{model} was trained on every one of these examples. Give data that it has not seen.")
+    return "unseen", examples.select(~seen)

@@ -12,14 +12,17 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedConfig
 
 from nuvit_hf.data.examples import Arrays, Rows, Source
+from nuvit_hf.data.particle_source import ParticleSource
 from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
-from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification, NUViTPreTrainedModel
+from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification, NUViTModel, NUViTPreTrainedModel
+from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.slice_tokens import SliceTokens
 from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.run_folder import read_record
+from nuvit_hf.workflows.pose_checking import require_same_frame
 
 Model = TypeVar("Model", bound=NUViTPreTrainedModel)
 
@@ -64,6 +67,12 @@ def load_model(model: str | Path, kind: type[Model]) -> tuple[Model, NUViTImageP
     return network.to(best_device()), processor
 
 
+def load_any_model(model: str | Path) -> tuple[NUViTPreTrainedModel, NUViTImageProcessor]:
+    """Load whichever class of model was saved."""
+    saved, kinds = load_config(model).architectures, (NUViTForImageClassification, NUViTForReconstruction)
+    return load_model(model, next((kind for kind in kinds if saved == [kind.__name__]), NUViTModel))
+
+
 @torch.inference_mode()
 def fixed_inputs(model: NUViTForImageClassification, chunks: Iterable[Arrays]) -> Iterator[Arrays]:
     """Compute once what training does not change: a classifier's volumes are fixed, so its slice features are."""
@@ -79,6 +88,8 @@ def classify(
     model: NUViTForImageClassification, processor: NUViTImageProcessor, source: Source, rows: Rows
 ) -> NDArray[np.float32]:
     """Return `(len(rows), num_labels)` logits, reading the inputs as they are needed."""
+    if model.config.token_kind == "slices" and isinstance(source, ParticleSource):
+        require_same_frame(source.stream(processor), model.nuvit.embeddings.tokenizer.volumes)
     return compute_logits(model, fixed_inputs(model, source.inputs(rows, processor)), len(rows))
 
 

@@ -7,12 +7,13 @@ from typing import Unpack
 import numpy as np
 from matplotlib.figure import Figure
 
-from nuvit_hf.data.particle_source import ParticleFiles, holds_particles
+from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
 from nuvit_hf.io.images import read_image
 from nuvit_hf.io.maps import read_map
 from nuvit_hf.io.mrc import open_mrc
+from nuvit_hf.io.particle_files import holds_particles
 from nuvit_hf.models.pixel_arrays import channels_first
 from nuvit_hf.report.inspection import image_figure, map_figure
 from nuvit_hf.report.page import plot_style
@@ -54,11 +55,7 @@ def _kind_of_file(path: Path) -> str:
     if path.suffix.lower() not in (".mrc", ".map"):
         return "image"
     with open_mrc(path) as mrc:
-        depth, height, width, space_group = (int(mrc.header[name]) for name in ("nz", "ny", "nx", "ispg"))
-    if depth == 1:
-        return "image"
-    # Programs disagree on the header's mark for a stack, so a cube is always a map.
-    return "particles" if height == width != depth and space_group == 0 else "map"
+        return "image" if mrc.header.nz == 1 else "map"
 
 
 def _describe(values: np.ndarray) -> str:

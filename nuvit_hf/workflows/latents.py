@@ -19,6 +19,7 @@ from nuvit_hf.models.state_maps import StateMaps
 from nuvit_hf.workflows.consensus import read_batches
 from nuvit_hf.workflows.embedding import embed_batches
 from nuvit_hf.workflows.inference import load_model
+from nuvit_hf.workflows.pose_checking import require_same_frame
 
 MAX_VOLUMES = 2000
 
@@ -45,7 +46,9 @@ def embed(
     found.check_stacks()
     network, _, calibration = load_reconstruction(model)
     size = network.config.image_size
-    batches = read_batches(ParticleStream.like(found, calibration, size), np.arange(len(found)), size, "Embedding")
+    stream = ParticleStream.like(found, calibration, size)
+    require_same_frame(stream, network.volumes)
+    batches = read_batches(stream, np.arange(len(found)), size, "Embedding")
     latents = embed_batches(network, (batch for _, batch in batches)).latents.numpy()
     if out is not None:
         with atomic_path(Path(out)) as path, path.open("wb") as file:

@@ -34,15 +34,18 @@ from nuvit_hf.train.costs import reconstruction_cost
 from nuvit_hf.train.defaults import reconstruction_defaults
 from nuvit_hf.train.hardware import best_device, keep_freed_memory
 from nuvit_hf.train.loop import fit
-from nuvit_hf.train.recipe import RecipeSource, ReconstructionRecipe, read_recipe
+from nuvit_hf.train.recipe import ParticleOptions, RecipeSource, ReconstructionRecipe, read_recipe
 from nuvit_hf.train.run_folder import CHECKPOINTS, Record, claim, finishing, refuse_foreign
 from nuvit_hf.workflows.consensus import Consensus, backproject_halves
 from nuvit_hf.workflows.embedding import add_prototypes, embed_batches
 from nuvit_hf.workflows.latents import write_volumes
+from nuvit_hf.workflows.pose_checking import POSES_DO_NOT_MATTER, check_sample
 from nuvit_hf.workflows.state_mapping import make_state_maps
 
 MIN_PARTICLES = 100
 MIN_BOX, MAX_BOX = 16, 512
+_MIN_HELD_OUT = 10
+_CHECKED_PARTICLES = 2400
 _STATES = 10
 _PROTOTYPE_VALUES = 2**27  # half a gigabyte
 _START_BOX = 12  # the volumes start as smooth noise, which overlaps real motions far more than white noise does
@@ -81,9 +84,19 @@ def reconstruct(
     pixel_size = (found.field_of_view_angstrom or np.nan) / size
     masks = [None if x is None else torch.from_numpy(read_mask(x, size, pixel_size)) for x in (mask, focus_mask)]
 
-    everything = Examples(source, np.arange(len(found)), np.zeros(len(found), np.int64), ("",), found.image_ids)
+    everything = Examples(source, np.arange(len(found)), np.zeros(len(found), np.int64), ("",), found.independent_units)
     kept, held = hold_out(everything, given.data.validation_fraction, given.seed)
-    resolved = given.over(reconstruction_defaults(size, pixel_size, len(kept), best_device(), given.model))
+    if len(held) < _MIN_HELD_OUT:
+        raise InputError(
+            f"Only {len(held)} particles of {found.path} can be held out, but the test needs {_MIN_HELD_OUT}. "
+            "Raise data.validation_fraction, or give more particles or filaments."
+        )
+    keep_freed_memory()
+    stream = ParticleStream.calibrated(found, everything.rows, size)
+    many_species = _check(stream, size, given.data)
+    resolved = given.over(
+        reconstruction_defaults(size, pixel_size, len(kept), best_device(), given.model, many_species)
+    )
     config = resolved.config(recipe)
     if config.image_size > size or config.image_size % 2:
         raise InputError(f"model.image_size is {config.image_size}, but must be even and at most the box, {size}.")
@@ -99,16 +112,27 @@ def reconstruct(
             return record["results"]
         minutes, gigabytes = reconstruction_cost(len(found), found.common_box_size, size, config, resolved)
         logger.info("Data: %s particles, box %d at %.3g Å", f"{len(found):,}", size, pixel_size)
-        if size < found.common_box_size:
-            logger.info("That is less than the stored box, %d; nuvit inspect says why.", found.common_box_size)
+        if size < found.common_box_size - 1 and size < MAX_BOX:
+            logger.warning(
+                "The maps stop at %.1f Å, where aberrations that are not applied begin to matter.", 2 * pixel_size
+            )
         logger.info("Estimate: about %.2g minutes on 2 CPU cores, and %.2g GB of memory", minutes, gigabytes)
         logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
-        keep_freed_memory()
-        stream = ParticleStream.calibrated(found, everything.rows, size)
-        logger.info("The particles are %s.", "light on dark" if stream.calibration.gain > 0 else "dark on light")
+        logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
         halves, consensus = _consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
         _run(stream, {"train": kept.rows, "validation": held.rows}, halves, consensus, config, resolved, out, record)
         return record["results"]
+
+
+def _check(stream: ParticleStream, size: int, options: ParticleOptions) -> bool:
+    """Stop at a mix-up of poses, shifts or CTFs, and tell whether the particles look like many species."""
+    rows = sample_rows(np.arange(len(stream.particles)), _CHECKED_PARTICLES)
+    check = check_sample(stream, rows, min(size, 32)) if options.check_poses else None
+    if check and check.problem:
+        raise InputError(f"{stream.particles.path}: {check.problem} To go on regardless, set data.check_poses: false.")
+    if check and not check.poses_matter:
+        logger.warning("Warning: %s", POSES_DO_NOT_MATTER)
+    return bool(check and check.many_species) if options.many_species is None else options.many_species
 
 
 def _consensus(
@@ -134,7 +158,7 @@ def _new_model(config: NUViTConfig, consensus: Consensus, field_of_view_angstrom
     density = crop_volume(consensus.density, band)
     start = VolumeStart(
         fixed=nuisance_volumes(density, field_of_view_angstrom / band),
-        mask=resize_mask(consensus.mask, band),
+        mask=resize_mask(consensus.support, band),
         scale=resize_mask(consensus.variable, band) * density.max(),
         weight=0.1 * fourier_resize(torch.randn(config.num_volumes, *(_START_BOX,) * 3), band, 3),
     )
@@ -182,19 +206,19 @@ def _run(
         "changes_tested": len(verdict.gains),
         "latent_axes": latents.shape[1],
         "consensus_resolution_angstrom": width / max(last_shell_above(curve, 0.143), 1),
-        "light_on_dark": stream.calibration.gain > 0,
+        "light_on_dark": stream.stored_light_on_dark,
+        "held_out_particles": len(splits["validation"]),
+        "band_resolution_angstrom": 2 * width / config.image_size,
     }
 
     pixel_size = width / len(consensus.mask)
     processor = NUViTImageProcessor.from_config(config, particle_calibration=asdict(stream.calibration))
     states = _representatives(latents.numpy(), _STATES if verdict.gains.any() else 0)
-    with finishing(out, record, recipe) as folder:
-        model.save_pretrained(folder)
-        processor.save_pretrained(folder)
+    with finishing(out, record, recipe, model, processor) as folder:
         np.save(folder / "z.npy", latents.numpy())
         np.save(folder / "contrast.npy", embedding.contrast.numpy())
         scale = stream.map_scale(len(consensus.mask))
-        densities = {"consensus": consensus.density, "half_map_1": halves[0], "half_map_2": halves[1]}
+        densities = {"consensus": consensus.shown(), "half_map_1": halves[0], "half_map_2": halves[1]}
         for name, density in densities.items():
             write_map(folder / f"{name}.mrc", (density * scale).numpy(), pixel_size)
         write_map(folder / "mask.mrc", consensus.mask.numpy(), pixel_size)
@@ -203,7 +227,7 @@ def _run(
             np.save(folder / "states" / "z.npy", states)
         decoded = (model.decode_volumes(torch.from_numpy(latent[None]))[0].cpu().numpy() for latent in states)
         views = np.array([[density.sum(axis) for axis in range(3)] for density in decoded])
-        pictures = (tensor.numpy() for tensor in (consensus.density, consensus.mask, curve))
+        pictures = (tensor.numpy() for tensor in (consensus.shown(), consensus.mask, curve))
         report = reconstruction_report(
             out.resolve().name, record, Findings(latents.numpy(), states, views, *pictures, width)
         )

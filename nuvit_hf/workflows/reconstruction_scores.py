@@ -37,7 +37,9 @@ def score_reconstruction(
     model: str | Path, data: str | Path, folder: Path, label_column: str | None, **files: Unpack[ParticleFiles]
 ) -> dict[str, float]:
     """Return "fsc_auc" from the first particle of each class, its floor "consensus_fsc_auc", and `latent_scores`."""
-    labels = read_particles(data, **files).column(label_column or "rlnClassNumber").astype(np.int64)
+    labels = read_particles(data, **files).column(label_column or "rlnClassNumber")
+    if labels.dtype.kind not in "iu":
+        raise InputError(f"{data}: the classes must be the numbers of the true volumes. Use --label-column.")
     latents, (network, maps, _) = embed(model, data, **files), load_reconstruction(model)
     classes, first = (values[int(labels.min() == 0) :] for values in np.unique(labels, return_index=True))
     consensus = maps.consensus_map().cpu()

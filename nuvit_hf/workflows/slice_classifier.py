@@ -34,7 +34,7 @@ def slice_classifier(
             f"at most {_MAX_CLASS_VOXELS // size**3:,}. Check --label-column, or lower model.image_size in a recipe."
         )
     everything = backproject_halves(stream, examples.rows, size)
-    consensus, mask, _ = Consensus.of(everything.maps()[:, 0])
+    consensus, mask, *_ = Consensus.of(everything.maps()[:, 0])
     projector = Projector(consensus[None], backprojection_grid(size))
 
     order = np.argsort(examples.labels, kind="stable")

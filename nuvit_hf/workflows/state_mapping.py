@@ -2,7 +2,7 @@
 
 import torch
 
-from nuvit_hf.analysis.backprojection import HalfMaps, filter_shells, half_agreement
+from nuvit_hf.analysis.backprojection import HalfMaps, filter_shells, wiener_gains
 from nuvit_hf.analysis.latent_features import LatentFeatures, active_axes
 from nuvit_hf.analysis.masks import resize_mask
 from nuvit_hf.analysis.model_volumes import Projector, grid_size_for
@@ -39,7 +39,7 @@ def make_state_maps(
     centre, axes = active_axes(embedding.latents[splits["train"]])
     features = LatentFeatures.fit((embedding.latents[splits["train"]] - centre) @ axes, options.num_changes)
     mask = resize_mask(consensus.variable, size)
-    grid_size = grid_size_for(consensus.mask, size)
+    grid_size = grid_size_for(consensus.support, size)
     projector = Projector(crop_volume(consensus.density[None], size), grid_size)
 
     def residual(rows: Rows, batch: ParticleBatch) -> ParticleBatch:
@@ -51,8 +51,7 @@ def make_state_maps(
     halves = sums.maps().mul_(mask)
     del sums
     for pair in halves.unbind(1):
-        agreement = half_agreement(pair)
-        pair.copy_(filter_shells(pair, 2 * agreement / (1 + agreement)))
+        pair.copy_(filter_shells(pair, wiener_gains(pair)))
     changes = halves.mean(0).mul_(mask * local_reliability(halves))
     del halves
 
@@ -85,7 +84,7 @@ def make_state_maps(
             "anchors": features.anchors,
             "width": features.width,
             "mixing": features.mixing[:, kept],
-            "consensus": consensus.density[consensus.mask > 0] * scale,
+            "consensus": consensus.shown()[consensus.mask > 0] * scale,
             "consensus_support": consensus.mask > 0,
             "changes": values * scale,
             "change_support": mask > 0,

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-from nuvit_hf.data.columns import Columns
+from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.loading import load_splits
 from nuvit_hf.data.particle_source import ParticleSource
 from nuvit_hf.data.splits import training_splits
@@ -24,7 +24,7 @@ def run(project, tmp_path_factory):
 
 def test_slice_tokens_come_close_to_the_ceiling_on_unseen_particles(run, project):
     out, star, results = run
-    assert evaluate(out, star) == {"split": "validation", "count": pytest.approx(60, abs=2), **results["validation"]}
+    assert evaluate(out, star) == {"split": "unseen", "count": pytest.approx(60, abs=2), **results["validation"]}
     unseen = project(states=3, count=300, seed=1)
     scores = evaluate(out, unseen.parent, true_volumes=unseen.parent / "truth")
     assert scores["split"] == "all" and scores["ceiling_accuracy"] >= scores["accuracy"] > 0.9
@@ -66,9 +66,32 @@ def test_without_poses_the_images_alone_are_used(project, tmp_path):
     assert alone["score"] == pytest.approx(in_stack["score"], abs=1e-3)
 
 
+def test_an_edited_training_file_is_still_scored_on_unseen_particles_and_is_another_run(run, project):
+    out, _, _ = run
+    assert evaluate(out, project(states=3, edit=lambda table: table[:0:-1]))["count"] < 65
+    with pytest.raises(InputError, match="different run"):
+        train(project(states=3, edit=lambda table: table.assign(rlnPhaseShift=90.0)), out, QUICK)
+
+
+def test_poses_in_another_frame_are_refused(run, project):
+    with pytest.raises(InputError, match="another frame"):
+        predict(run[0], project(states=3, edit=lambda table: table.assign(rlnAngleRot=table.rlnAngleRot + 90)))
+
+
+def test_a_2d_classification_has_no_poses(project):
+    particles = read_particles(project(count=100, edit=lambda table: table.assign(rlnAngleRot=0.0, rlnAngleTilt=0.0)))
+    assert ParticleSource(particles).survey(np.arange(100)).kind == "particles"
+
+
+def test_segments_of_a_filament_stay_in_one_split(project):
+    star = project(count=100, edit=lambda table: table.assign(rlnHelicalTubeID=table.index // 10))
+    splits = training_splits(load_splits(star, ColumnChoice()), "data", None, 0)
+    assert len(splits["validation"]) == 10 and len(set(splits["validation"].rows // 10)) == 1
+
+
 def test_copies_of_an_image_stay_in_one_split(project):
     star = project(count=100, edit=lambda table: pd.concat([table] * 3))
-    splits = training_splits(load_splits(star, Columns()), "data", None, 0)
+    splits = training_splits(load_splits(star, ColumnChoice()), "data", None, 0)
     images = [set(split.rows % 100) for split in splits.values()]
     assert not images[0] & images[1] and len(images[1]) in (9, 10, 11)
 

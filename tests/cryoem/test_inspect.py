@@ -52,6 +52,8 @@ def test_a_mix_up_is_named(project, edit, message):
     ("name", "fact", "expected"),
     [
         ("empiar_10076_7.star", "Sign", "dark on light"),
+        ("empiar_10076_7.cs", "Sign", "dark on light"),
+        ("empiar_10076_7.mrc", "Holds", "7 particles"),
         ("relion31.star", "Sign", "light on dark"),
         ("cryosparc_P12_J24_001_particles.cs", "Holds", "2,019 particles"),
         ("hand-vol.mrc", "Holds", "a map"),

@@ -103,13 +103,27 @@ def test_resizing_keeps_a_wave_about_the_centre(old, new):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"gain": -1.0}, {"premultiplied": True}, {"rlnCtfBfactor": 1500.0}, {"rlnCtfScalefactor": 0.5}],
+    [
+        {},
+        {"gain": -1.0},
+        {"premultiplied": True},
+        {"rlnCtfBfactor": 1500.0},
+        {"rlnCtfScalefactor": 0.5},
+        {"flipped": True},
+        {"stretch": [[1.1, 0.15], [-0.05, 0.92]]},
+    ],
     ids=str,
 )
 def test_backprojection_gives_the_true_volume_on_its_scale(project, truth, settings):
     halves, stream = quick_map(project(states=1, noise=0.001, **settings))
     assert error(halves.mean(0), truth(0)) < 0.1
     assert stream.calibration.gain == settings.get("gain", 1)
+
+
+@pytest.mark.parametrize("gain", [1.0, -1.0])
+def test_a_hollow_shell_that_fills_its_box_gets_its_sign(project, gain):
+    shell = 10.3 * Rotation.random(60, rng=0).apply([0, 0, 1])
+    assert quick_map(project(count=200, body=shell, gain=gain))[1].calibration.gain == gain
 
 
 def test_real_projections_with_their_true_poses_agree_between_halves(shared_data):

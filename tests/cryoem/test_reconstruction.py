@@ -43,6 +43,16 @@ def test_states_are_found_and_unseen_particles_get_their_true_maps(run, project,
             assert np.linalg.norm(mrc.data - truth(state)) < 0.25 * np.linalg.norm(truth(state))
 
 
+def test_prototypes_draw_each_species_to_one_place(run, tmp_path):
+    star = run[1]
+    reconstruct(star, tmp_path, QUICK | {"maps": {"num_changes": 6, "num_prototypes": 6}})
+    np.testing.assert_allclose(embed(tmp_path, star), np.load(tmp_path / "z.npy"), atol=1e-3)
+    labels = read_particles(star).column("rlnClassNumber")
+    sharp, plain = (np.load(folder / "z.npy") for folder in (tmp_path, run[0]))
+    assert cluster_scores(sharp, labels)["ari"] > 0.95
+    assert sharp[labels == 1].var(0).sum() < plain[labels == 1].var(0).sum() / 2
+
+
 def test_the_run_folder_is_a_model(run):
     out, star, _ = run
     model = AutoModelForPreTraining.from_pretrained(out)
@@ -59,8 +69,12 @@ def test_the_run_folder_is_a_model(run):
         predict(out, star)
 
 
-def test_a_rigid_molecule_with_pose_errors_gets_no_states(project, tmp_path):
-    results = reconstruct(project(states=1, count=1500, pose_error=2.0), tmp_path / "run", QUICK)
+def test_a_rigid_molecule_gets_no_states_despite_pose_errors_and_a_mask_that_cuts_it(project, tmp_path):
+    mrcfile.write(
+        tmp_path / "half.mrc", np.pad(np.ones((12, 12, 8), np.float32), [(6, 6), (6, 6), (11, 5)]), voxel_size=8
+    )
+    star = project(states=1, count=1500, pose_error=2.0)
+    results = reconstruct(star, tmp_path / "run", QUICK, mask=tmp_path / "half.mrc")
     assert not results["variability_found"] and not (tmp_path / "run" / "states").exists()
     for path in volumes(tmp_path / "run", np.load(tmp_path / "run" / "z.npy")[:2], tmp_path / "maps"):
         np.testing.assert_allclose(mrcfile.read(path), mrcfile.read(tmp_path / "run" / "consensus.mrc"), atol=1e-7)
@@ -115,6 +129,15 @@ def test_bad_input_is_refused_before_training(project, run, tmp_path):
     for star, options, message in [
         (project(count=99), {}, "has 99 particles"),
         (project(count=120, edit=lambda table: table.drop(columns="rlnAngleTilt")), {}, "rlnAngleTilt"),
+        (
+            project(
+                edit=lambda table: table.assign(
+                    rlnOriginXAngst=-table.rlnOriginXAngst, rlnOriginYAngst=-table.rlnOriginYAngst
+                )
+            ),
+            {},
+            "reversed shifts",
+        ),
         (spoiled, {}, "image 58 .* holds NaN"),
         (run[1], {"mask": tmp_path / "empty.mrc"}, "empty mask"),
         (run[1], {"mask": tmp_path / "wide.mrc"}, "does not fit the data"),

@@ -23,8 +23,7 @@ def magnification(xx, yy):
         ({"rlnOddZernike": "[0,0,-50,0,0,0]"}, 1e4, limit(50, 3)),
         ({"rlnOddZernike": "[40,0,0,20,0,0]"}, 1e4, limit(60, 3)),  # 20 (3s³ - 2s) + 40 s
         ({"rlnEvenZernike": "[200,0,300,0,0,0,100,0,0]"}, 1e4, limit(600, 4)),  # the lower orders cancel
-        (magnification(1.01, 0.99), 0, limit(2 * np.pi * 0.01 * 400 / 4, 1)),
-        (magnification(1.01, 1.01), 2e4, limit(np.pi * WAVELENGTH * 2e4 * 0.02, 2)),
+        (magnification(1.01, 0.99), 2e4, None),  # it is applied
         (magnification(1, 1) | {"rlnBeamTiltX": 0, "rlnBeamTiltY": 0, "rlnOddZernike": "[0,0]"}, 1e4, None),
         ({"rlnBeamTiltX": 1e-4, "rlnBeamTiltY": 0}, 1e4, 1.0),
     ],

@@ -81,3 +81,16 @@ def test_masks_that_do_not_fit(tmp_path, scale, header_pixel_size, pixel_size, m
     write_map(tmp_path / "m.mrc", scale * soft_ball(24, 4.0, centre=(20, 0, 0)), header_pixel_size)
     with pytest.raises(InputError, match=f"m.mrc .*{message}"):
         read_mask(tmp_path / "m.mrc", 16, pixel_size)
+
+
+def test_a_placeholder_pixel_size_does_not_shrink_a_mask(tmp_path):
+    mask = np.pad(np.ones((8, 8, 8), np.float32), 4)
+    mrcfile.write(tmp_path / "m.mrc", mask, voxel_size=1)
+    np.testing.assert_array_equal(read_mask(tmp_path / "m.mrc", 16, 1.4), mask)
+
+
+def test_a_mask_cut_from_a_larger_box_is_not_moved_to_the_middle(tmp_path):
+    with mrcfile.new(tmp_path / "m.mrc", np.ones((10, 10, 10), np.float32)) as mrc:
+        mrc.voxel_size, mrc.nstart = 2, (5, 0, 1)
+    with pytest.raises(InputError, match="piece of a larger box"):
+        read_mask(tmp_path / "m.mrc", 16, 2.0)

@@ -157,7 +157,7 @@ def test_shifts_in_angstrom_are_not_dropped_for_want_of_a_pixel_size(write_star)
     ],
 )
 def test_require_names_the_file_row_of_an_unusable_value(write_star, column, value, need):
-    particles = read_particles(write_star(**{column: ["2", "2", value]}))
+    particles = read_particles(write_star(**{column: ["200", "200", value]}))
     particles.subset([0, 1]).require(need)
     with pytest.raises(InputError, match=f"particle row 3: .*{column[:10]}"):
         particles.subset([2, 0]).require(need)

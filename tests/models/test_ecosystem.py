@@ -76,6 +76,16 @@ def test_lora_trains_saves_and_reloads(saved, tmp_path):
     assert not torch.allclose(before, tuned(images).logits, atol=1e-2)
 
 
+def test_the_whole_model_compiles_and_exports_as_one_graph(build, token_kind, pictures):
+    model, processor = build(token_kind=token_kind, num_channels=3, num_hidden_layers=1, max_frequency=0.93)
+    images, spectra = torch.randn(2, 3, 16, 16), processor(pictures, return_tensors="pt")
+    exported = torch.export.export(model, (images,), dynamic_shapes=({0: torch.export.Dim("batch")},)).module()
+    compiled = torch.compile(model, fullgraph=True, backend="eager", dynamic=False)
+    assert_close(compiled(images).logits, model(images).logits, atol=1e-4, rtol=0)
+    assert_close(compiled(**spectra).logits, model(**spectra).logits)
+    assert_close(exported(images.repeat(2, 1, 1, 1)).logits[2:], model(images).logits, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     "imports",
     [

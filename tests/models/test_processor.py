@@ -64,6 +64,10 @@ def test_images_that_would_be_misread_are_refused(image, settings, message):
         pixels(image, **settings)
 
 
+def test_a_dark_16_bit_image_is_not_taken_for_an_8_bit_one():
+    assert pixels(np.full((6, 6), 200, np.uint16), value_scale="8_bit").max() == pytest.approx(200 / 65535)
+
+
 def test_a_call_changes_neither_the_image_nor_the_processor():
     image, processor = np.full((8, 8), 200, np.float32), NUViTImageProcessor(size=8, value_scale="8_bit")
     processor(image, num_shells=4)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from nuvit_hf.data.augmentation import DRAWS, Augmentation
-from nuvit_hf.data.columns import Columns
+from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.examples import Examples, encode_labels
 from nuvit_hf.data.loading import load_splits
 from nuvit_hf.data.splits import hold_out, training_splits
@@ -32,15 +32,25 @@ def test_stray_files_and_letter_case_change_nothing(classes, tmp_path):
         (messy / name).parent.mkdir(parents=True, exist_ok=True)
         (messy / name).write_text("junk")
     (messy / "down" / "3.png").rename(messy / "down" / "3.PNG")
-    fingerprints = [load_splits(folder, Columns())["train"].fingerprint() for folder in (clean, messy)]
+    fingerprints = [load_splits(folder, ColumnChoice())["train"].fingerprint() for folder in (clean, messy)]
     assert fingerprints[0] == fingerprints[1]
     shutil.copy(clean / "down" / "0.png", messy / "down" / "1.png")
-    assert load_splits(messy, Columns())["train"].fingerprint() != fingerprints[0]
+    assert load_splits(messy, ColumnChoice())["train"].fingerprint() != fingerprints[0]
 
 
 def test_a_class_may_be_called_train(classes, tmp_path):
-    splits = load_splits(classes(tmp_path, kinds=("bus", "train")), Columns())
+    splits = load_splits(classes(tmp_path, kinds=("bus", "train")), ColumnChoice())
     assert list(splits) == ["train"] and splits["train"].classes == ("bus", "train")
+
+
+def test_split_folders_are_known_by_a_word_in_their_names(classes, tmp_path, caplog):
+    for name, count in (("seg_train", 3), ("Test_set", 2), ("extra", 1)):
+        classes(tmp_path / name, count)
+    assert {name: len(split) for name, split in load_splits(tmp_path, ColumnChoice()).items()} == {
+        "train": 6,
+        "test": 4,
+    }
+    assert "extra" in caplog.text
 
 
 def test_parquet_files_are_split_by_name_and_withheld_labels_are_left_out(tmp_path):
@@ -48,7 +58,7 @@ def test_parquet_files_are_split_by_name_and_withheld_labels_are_left_out(tmp_pa
     table(["a"]).to_parquet(tmp_path / "train-00001-of-00002.parquet")
     table(["b"]).to_parquet(tmp_path / "my_val.parquet")
     table([-1, -1]).to_parquet(tmp_path / "test.parquet")
-    splits = training_splits(load_splits(tmp_path, Columns()), "data", None, 0)
+    splits = training_splits(load_splits(tmp_path, ColumnChoice()), "data", None, 0)
     assert {name: named_labels(split) for name, split in splits.items()} == {"train": list("baba"), "validation": ["b"]}
     assert splits["validation"].labels.tolist() == [1]
 
@@ -57,13 +67,13 @@ def test_a_hub_name_goes_to_datasets(monkeypatch):
     split = table([1, 0], coarse=[0, 0]).rename_column("Label", "fine_label")
     split = split.cast_column("fine_label", datasets.ClassLabel(names=["x", "y"]))
     monkeypatch.setattr(datasets, "load_dataset", {"uoft-cs/cifar100": {"train": split, "test": split}}.__getitem__)
-    assert named_labels(load_splits("uoft-cs/cifar100", Columns())["test"]) == ["y", "x"]
+    assert named_labels(load_splits("uoft-cs/cifar100", ColumnChoice())["test"]) == ["y", "x"]
     with pytest.raises(InputError, match="nobody/nothing is no file or folder here"):
-        load_splits("nobody/nothing", Columns())
+        load_splits("nobody/nothing", ColumnChoice())
 
 
 def test_real_slices_are_held_out_by_fold(shared_data):
-    splits = training_splits(load_splits(shared_data / "brain_tumour", Columns()), "data", None, 0)
+    splits = training_splits(load_splits(shared_data / "brain_tumour", ColumnChoice()), "data", None, 0)
     folds = [set(split.groups) for split in splits.values()]
     assert [len(fold) for fold in folds] == [3, 1, 1] and len(set.union(*folds)) == 5
     assert sum(map(len, splits.values())) == 3064
@@ -72,16 +82,16 @@ def test_real_slices_are_held_out_by_fold(shared_data):
 @pytest.mark.parametrize(
     ("files", "columns", "message"),
     [
-        ({"train": table(["a", None, "b"])}, Columns(), "row 1: Label is blank"),
-        ({"train": table([0.5, 1.5])}, Columns(), "holds fractions"),
-        ({"train": table(["a", "b"])}, Columns("grade"), "no column grade. Its columns are img, Label"),
-        ({"train": table(["a", "a"])}, Columns(), "only the class 'a'"),
-        ({"train": table(["a", "b"])}, Columns(), "too small"),
-        ({"test": table(["a", "b"])}, Columns(), "no training split"),
-        ({"train": table(["a", "b"]), "test": table(["c"])}, Columns(), "has the class 'c'"),
+        ({"train": table(["a", None, "b"])}, ColumnChoice(), "row 1: Label is blank"),
+        ({"train": table([0.5, 1.5])}, ColumnChoice(), "holds fractions"),
+        ({"train": table(["a", "b"])}, ColumnChoice("grade"), "no column grade. Its columns are img, Label"),
+        ({"train": table(["a", "a"])}, ColumnChoice(), "only the class 'a'"),
+        ({"train": table(["a", "b"])}, ColumnChoice(), "too small"),
+        ({"test": table(["a", "b"])}, ColumnChoice(), "no training split"),
+        ({"train": table(["a", "b"]), "test": table(["c"])}, ColumnChoice(), "has the class 'c'"),
         (
             {"train": table(["a", "b"], Subject=[1, 2]), "test": table(["a"], Subject=[2])},
-            Columns(),
+            ColumnChoice(),
             "group 2 is in both",
         ),
     ],

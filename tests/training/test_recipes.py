@@ -22,6 +22,7 @@ from nuvit_hf.train.recipe import ClassificationRecipe, Schedule, read_recipe
         ("model: {hidden_size: wide}", "hidden_size is 'wide'"),
         ("colour: red", "colour is not a known key. Use one of seed"),
         ("training: {batch_size: 0}", "training, batch_size: Input should be greater"),
+        ("training: {epochs: 1}\ntraining: {batch_size: 2}", "duplicate key"),
         ("training: [", "cannot be read as YAML"),
         ("just words", "must hold 'key: value' lines"),
     ],

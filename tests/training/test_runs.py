@@ -113,7 +113,7 @@ def test_measurements_of_mixed_formats_and_sizes_keep_their_range(classes, quick
     data = classes(tmp_path / "data", save=save)
     train(data, tmp_path / "run", quick)
     assert all(row["label"] == Path(row["file"]).parent.name for row in predict(tmp_path / "run", data))
-    assert evaluate(tmp_path / "run", data).items() >= {"split": "validation", "count": 2}.items()
+    assert evaluate(tmp_path / "run", data).items() >= {"split": "unseen", "count": 2}.items()
 
 
 def test_names_stay_text_in_the_report_and_the_csv(classes, quick, tmp_path, nuvit):

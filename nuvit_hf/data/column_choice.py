@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nuvit_hf.data.examples import abbreviate
+from nuvit_hf.io.columns import column_key
 from nuvit_hf.io.errors import InputError
 
 _GROUP_COLUMNS = ("subject", "patient", "fold")
 
 
-class Columns(NamedTuple):
+class ColumnChoice(NamedTuple):
     """`label` and `group` must exist if given. The `usual_` ones, a run's own, are tried before the common names.
 
     A group column of "none" means that the rows are independent.
@@ -22,10 +23,10 @@ class Columns(NamedTuple):
 
     def find(self, available: Sequence[str], common_labels: Iterable[str], origin: str) -> tuple[str, str | None]:
         """Return the label column and any group column, as the table spells them. Letter case does not matter."""
-        spellings = {name.lower().lstrip("_"): name for name in available}
+        spellings = {column_key(name): name for name in available}
 
         def first(names: Iterable[str | None]) -> str | None:
-            return next(filter(None, (spellings.get(name.lower().lstrip("_")) for name in names if name)), None)
+            return next(filter(None, (spellings.get(column_key(name)) for name in names if name)), None)
 
         listing = f"Its columns are {abbreviate(available, 40)}."
         label = first([self.label] if self.label else [self.usual_label, *common_labels])

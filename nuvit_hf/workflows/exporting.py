@@ -1,0 +1,60 @@
+"""`nuvit export`: an image classifier as one ONNX file, transform included."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.errors import InputError, needs_extra
+from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
+from nuvit_hf.workflows.inference import class_names, load_model
+
+_TOLERANCE = 0.01  # of the logits' spread
+
+
+def export(model: str | Path, out: str | Path) -> float:
+    """Write a graph from normalised `pixel_values`, `(batch, C, size, size)`, to `logits`.
+
+    Its metadata holds "image_mean", "image_std", "value_scale" and "classes", as JSON. The file is kept only if
+    onnxruntime agrees with torch on it.
+
+    Returns:
+        The largest difference between their logits on random images.
+    """
+    refuse_existing(Path(out))
+    with needs_extra("onnx"):
+        import onnxruntime
+        import onnxscript  # noqa: F401  (torch's exporter runs on it)
+    classifier, processor = load_model(model, NUViTForImageClassification)
+    config = classifier.cpu().config
+    if config.token_kind == "slices" or config.full_turn:
+        raise InputError(f"{model} takes particles with poses or complex images, which ONNX export does not cover.")
+    config.nufft_backend = "auto"
+    shape = (config.num_channels, config.image_size, config.image_size)
+    example, trial = torch.randn(5, *shape, generator=torch.Generator().manual_seed(0)).split([2, 3])
+    program = torch.onnx.export(
+        classifier,
+        (example,),
+        input_names=["pixel_values"],
+        output_names=["logits"],
+        dynamic_shapes=({0: torch.export.Dim("batch")},),
+        verbose=False,
+    )
+    assert program is not None
+    metadata = {name: getattr(processor, name) for name in ("image_mean", "image_std", "value_scale")}
+    for name, value in (metadata | {"classes": class_names(config)}).items():
+        program.model.metadata_props[name] = json.dumps(value)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    with atomic_path(Path(out)) as path:
+        program.save(path, external_data=False)
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        expected = classifier(trial).logits.detach().numpy()
+        difference = float(np.abs(session.run(None, {"pixel_values": trial.numpy()})[0] - expected).max())
+        if not difference <= _TOLERANCE * np.ptp(expected):
+            raise InputError(
+                f"onnxruntime's logits differ from torch's by {difference:.2g}. Upgrade it and onnxscript."
+            )
+    return difference

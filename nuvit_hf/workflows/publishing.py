@@ -1,0 +1,78 @@
+"""`nuvit publish`: a model as a folder or Hub repository that loads without this package."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import HfApi, get_token
+
+from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.report.model_card import model_card
+from nuvit_hf.train.run_folder import read_record
+from nuvit_hf.workflows.inference import load_any_model
+
+
+def publish(
+    model: str | Path,
+    *,
+    repo: str | None = None,
+    to_dir: str | Path | None = None,
+    public: bool = False,
+    overwrite: bool = False,
+) -> str:
+    """Write weights, configs, card and code to a new folder, or to the Hub in one commit. Return where they went.
+
+    Nothing else of a run goes with them: no optimiser state, report, images or paths.
+
+    Args:
+        repo: "owner/name", or a name under your own account. It is private unless `public`.
+        overwrite: Replace the model in a repository that already holds one.
+    """
+    if (repo is None) == (to_dir is None):
+        raise InputError("Say where the model goes, with either --repo NAME or --to-dir DIR.")
+    if to_dir is not None:
+        refuse_existing(Path(to_dir))
+        with atomic_path(Path(to_dir)) as folder:
+            _write(model, folder, folder.name)
+        return str(to_dir)
+    if get_token() is None:
+        raise InputError("Publishing needs a Hugging Face token with write access. Run hf auth login, or set HF_TOKEN.")
+    api = HfApi()
+    with TemporaryDirectory() as scratch:
+        try:
+            name = str(repo) if "/" in str(repo) else f"{api.whoami()['name']}/{repo}"
+            _write(model, Path(scratch), name)
+            url = api.create_repo(name, private=not public, exist_ok=True)
+            _check_destination(api, name, public, overwrite)
+            api.upload_folder(repo_id=name, folder_path=scratch, commit_message="Publish the model")
+        except InputError:
+            raise
+        except Exception as error:  # the Hub client's errors share no base class
+            raise InputError(
+                f"{repo} was not published ({first_line(error)}). Check the name, your token's write access and your "
+                "connection, then try again."
+            ) from error
+    return str(url)
+
+
+def _check_destination(api: HfApi, name: str, public: bool, overwrite: bool) -> None:
+    found = api.model_info(name)
+    if not found.private and not public:
+        raise InputError(
+            f"{name} already exists and is public. Pass --public to publish there, or choose another name."
+        )
+    if not overwrite and any(file.rfilename != ".gitattributes" for file in found.siblings or []):
+        raise InputError(f"{name} already holds files. Pass --overwrite to replace its model, or choose another name.")
+
+
+def _write(model: str | Path, folder: Path, name: str) -> None:
+    network, processor = load_any_model(model)
+    network.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    own_card = Path(model, "README.md")
+    if own_card.is_file():
+        (folder / "README.md").write_bytes(own_card.read_bytes())
+    else:
+        card = model_card(name, network.config, network.num_parameters(), read_record(Path(model)))
+        (folder / "README.md").write_text(card, encoding="utf-8")
+    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
