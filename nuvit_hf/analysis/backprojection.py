@@ -1,5 +1,6 @@
 """Maps from particles with known poses, by weighted insertion of their slices."""
 
+import numpy as np
 import torch
 
 from nuvit_hf.metrics.fsc import shell_radii, shell_sums, spectra_correlation
@@ -22,8 +23,9 @@ class Backprojection:
 
     def __init__(self, box_size: int, grid_size: int, num_features: int = 1) -> None:
         self.box_size, self.grid_size = box_size, grid_size
-        self.sums = torch.zeros(table_rows(grid_size), 2, num_features)
-        self.weights = torch.zeros(table_rows(grid_size))
+        # NumPy asks Linux for huge pages, which scattered writes to a large grid need.
+        self.sums = torch.from_numpy(np.zeros((table_rows(grid_size), 2, num_features), np.float32))
+        self.weights = torch.from_numpy(np.zeros(table_rows(grid_size), np.float32))
 
     def add(self, batch: ParticleBatch, features: torch.Tensor | None = None) -> None:
         """Insert particles, with their `(B, F)` features if there are any."""
@@ -31,11 +33,14 @@ class Backprojection:
         if not len(ctf):
             return
         stencil = Stencil.of(rotations, half_disc(self.box_size, CPU), self.box_size, self.grid_size).scaled(ctf)
-        stencil.spread(ctf, self.weights)
+        values = stencil.oriented(spectra)
         if features is None:
-            stencil.spread(torch.view_as_complex(stencil.oriented(spectra)), torch.view_as_complex(self.sums[..., 0]))
+            stencil.spread(
+                (ctf, self.weights), (torch.view_as_complex(values), torch.view_as_complex(self.sums[..., 0]))
+            )
         else:
-            stencil.spread_products(stencil.oriented(spectra), features, self.sums)
+            stencil.spread((ctf, self.weights))
+            stencil.spread_products(values, features, self.sums)
 
     def _spectrum(self, values: torch.Tensor) -> torch.Tensor:
         """Bring a column to the layout of `rfftn`, adding the opposite half plane's share to the plane x = 0."""

@@ -18,8 +18,8 @@ _ADVICE = {
     "no shifts": "The stack may have been centred already.",
     "no CTF phase flips": "The stack may have been phase-flipped already. Use the particles as they were extracted.",
 }
-_FEATURELESS = 0.03  # of a map's power: the share that depends on the view
-_UNEXPLAINED = 0.3  # of the particles' signal
+_FEATURELESS = 0.15  # of a map's power: the share that depends on the view
+_UNEXPLAINED = 0.5  # of the particles' signal
 
 
 class Trial(NamedTuple):

@@ -82,18 +82,23 @@ class Stencil(NamedTuple):
         """Conjugate `(B, P, 2)` values where the stencil is flipped, so that they compare with its slices."""
         return torch.stack([spectra[..., 0], torch.where(self.flipped, -spectra[..., 1], spectra[..., 1])], -1)
 
+    def _by_point(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the `(B · P, 8)` rows and weights of each point's corners."""
+        weights = self.weights.view(8, *self.flipped.shape).permute(1, 2, 0).contiguous().view(-1, 8)
+        return self.cells[:, None] + self.cells.new_tensor(self.corners), weights
+
     def gather(self, table: torch.Tensor) -> torch.Tensor:
         """Interpolate a `(rows, 2, K)` table, giving `(B, 2P, K)`."""
-        rows = self.cells[:, None] + self.cells.new_tensor(self.corners)
-        weights = self.weights.view(8, *self.flipped.shape).permute(1, 2, 0).reshape(-1, 8)
+        rows, weights = self._by_point()
         values = embedding_bag(rows, table.flatten(1), mode="sum", per_sample_weights=weights)
         return values.view(len(self.flipped), -1, table.shape[2])
 
-    def spread(self, values: torch.Tensor, table: torch.Tensor) -> None:
-        """Add `(B, P)` real or complex values into a `(rows,)` table: the adjoint of `gather`, for one volume."""
-        cells, values = self.cells.long(), values.flatten()
-        for corner, weights in zip(self.corners, self.weights, strict=True):
-            table[corner:].scatter_add_(0, cells, values * weights)
+    def spread(self, *jobs: tuple[torch.Tensor, torch.Tensor]) -> None:
+        """Add each job's `(B, P)` real or complex values into its `(rows,)` table: the adjoint of `gather`."""
+        rows, weights = self._by_point()
+        rows = rows.flatten().long()
+        for values, table in jobs:
+            table.scatter_add_(0, rows, (values.reshape(-1, 1) * weights).flatten())
 
     def spread_products(self, values: torch.Tensor, features: torch.Tensor, table: torch.Tensor) -> None:
         """Add `(B, P, 2)` values times their particles' `(B, K)` features into a `(rows, 2, K)` table.

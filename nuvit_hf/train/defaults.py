@@ -119,7 +119,9 @@ def reconstruction_defaults(
     """Return the recipe for `count` training particles. Training sees them at about 12 Å a pixel."""
     band = min(box, max(32, min(even_size(box * pixel_size / 12), 48 if device.type == "cpu" else 64)))
     model: Settings = {"token_kind": "slices", "image_size": band, "num_volumes": 12, "latent_size": 6}
-    model |= encoder_settings(chosen.get("hidden_size", 96 if many_species else 48), 2) | {"pooling": "cls"}
+    model |= encoder_settings(chosen.get("hidden_size", 96 if many_species else 48), 1 if many_species else 2) | {
+        "pooling": "cls"
+    }
     maps = {}
     if many_species:
         model |= {"num_volumes": 56, "latent_size": 20, "decoder_size": 256}
@@ -127,6 +129,6 @@ def reconstruction_defaults(
     if chosen.get("token_kind", "slices") != "slices":
         survey = Survey("particles", band, 1, "as_stored", False)
         model = image_defaults(survey, count, device, model | chosen)["model"]
-    training = schedule(count, 300_000 if many_species else 150_000, 20, 256, device)
-    training |= {"precision": "float32", "learning_rate": 0.012}
+    training = schedule(count, 200_000 if many_species else 150_000, 20, 256, device)
+    training |= {"precision": "float32", "learning_rate": 0.01 if many_species else 0.012}
     return {"data": {"many_species": many_species}, "model": model, "training": training, "maps": maps}
