@@ -41,6 +41,17 @@ class Verdict(NamedTuple):
     nats_per_particle: float
     gains: torch.Tensor
 
+    def summary(self) -> dict[str, float]:
+        """Return what a run records."""
+        return {
+            "variability_found": bool(self.gains.any()),
+            "evidence_standard_errors": self.evidence,
+            "evidence_needed": SIGNIFICANT,
+            "held_out_nats_per_particle": self.nats_per_particle,
+            "changes_kept": int(self.gains.any(1).sum()),
+            "changes_tested": len(self.gains),
+        }
+
 
 class HeldOutTest:
     """Scores J changes of the map. `nuisances` holds the consensus's changes under errors, on the encoder's box."""

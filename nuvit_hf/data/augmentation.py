@@ -18,7 +18,7 @@ class Augmentation(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    shift: float = Field(0.0, ge=0, le=0.5)
+    shift: float = Field(default=0.0, ge=0, le=0.5)
     flip: bool = False
     turn: bool = False
 

@@ -33,7 +33,7 @@ def read_hub(name: str, columns: ColumnChoice) -> Splits:
 
 def read_parquet(root: Path, files: list[Path], columns: ColumnChoice) -> Splits:
     """Read parquet files. A word such as "test" in a file's path below `root` gives its split."""
-    by_split = defaultdict(list)
+    by_split: dict[str | None, list[str]] = defaultdict(list)
     for path in files:
         try:
             pyarrow.parquet.read_metadata(path)
@@ -43,7 +43,7 @@ def read_parquet(root: Path, files: list[Path], columns: ColumnChoice) -> Splits
     if (unnamed := by_split.pop(None, [])) and by_split.setdefault("train", unnamed) is not unnamed:
         logger.warning("Leaving out the files that name no split: %s", abbreviate(unnamed))
     try:
-        tables = {split: datasets.Dataset.from_parquet(paths) for split, paths in by_split.items()}
+        tables = {split: datasets.Dataset.from_parquet(paths) for split, paths in by_split.items() if split}
     except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
         raise InputError(
             f"The parquet files in {root} cannot be read as one table ({first_line(error.__cause__ or error)}). "

@@ -64,7 +64,9 @@ def _decode(data: bytes, name: str) -> Picture:
     if data.startswith((b"II", b"MM")):
         with tifffile.TiffFile(BytesIO(data)) as tiff:
             series = tiff.series[0]
-            _check_single(max(len(series), sum(not page.is_reduced for page in tiff.pages)), series.shape, name)
+            _check_single(
+                max(len(series), sum(not page.aspage().is_reduced for page in tiff.pages)), series.shape, name
+            )
             if series.dtype not in (np.uint8, np.bool_):
                 return series.asarray()
     image = Image.open(BytesIO(data))

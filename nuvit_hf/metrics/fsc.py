@@ -33,7 +33,7 @@ def spectra_correlation(first: torch.Tensor, second: torch.Tensor, shells: torch
     return (cross / (powers[0] * powers[1]).sqrt().clamp(min=1e-300)).float()
 
 
-def fsc(first: torch.Tensor, second: torch.Tensor, cryodrgn_shells: bool = False) -> torch.Tensor:
+def fsc(first: torch.Tensor, second: torch.Tensor, *, cryodrgn_shells: bool = False) -> torch.Tensor:
     """Return the `(..., D // 2)` correlation of `(..., D, D, D)` maps. Shell i lies at i / D cycles per voxel.
 
     Each voxel counts in the shell of its rounded radius, and shell 0 is 1 by convention.
@@ -44,7 +44,8 @@ def fsc(first: torch.Tensor, second: torch.Tensor, cryodrgn_shells: bool = False
     """
     radii = shell_radii(first.shape[-1])
     shells = radii.long() + 1 if cryodrgn_shells else radii.round().long()
-    curve = spectra_correlation(*(torch.fft.rfftn(volume.float(), dim=_AXES) for volume in (first, second)), shells)
+    first, second = (torch.fft.rfftn(volume.float(), dim=_AXES) for volume in (first, second))
+    curve = spectra_correlation(first, second, shells)
     curve[..., 0] = 1
     return curve
 

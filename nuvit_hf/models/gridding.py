@@ -1,6 +1,7 @@
 """Kaiser-Bessel interpolation between scattered frequencies and a regular grid, as fixed sparse sums."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -49,9 +50,24 @@ class SparseSum(NamedTuple):
         """Multiply a `(columns, features)` table, giving `(rows, features)`."""
         if torch.compiler.is_exporting():  # ONNX has no embedding_bag but a slow loop
             terms = table.index_select(0, self.columns) * self.weights[:, None]
-            sums = table.new_zeros(len(self.starts), table.shape[1])
+            sums = table.new_zeros(len(self.starts) - 1, table.shape[1])
             return sums.scatter_add(0, self.rows[:, None].expand_as(terms), terms)
-        return embedding_bag(self.columns, table, self.starts, mode="sum", per_sample_weights=self.weights)
+        if not torch.compiler.is_compiling() and _suits_mkl(table):
+            with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors a beta
+                shape = (len(self.starts) - 1, len(table))
+                return (
+                    torch.sparse_csr_tensor(self.starts, self.columns, self.weights, shape, check_invariants=False)
+                    @ table
+                )
+        return embedding_bag(
+            self.columns, table, self.starts, mode="sum", per_sample_weights=self.weights, include_last_offset=True
+        )
+
+
+def _suits_mkl(table: torch.Tensor) -> bool:
+    """For one or two images, MKL's sparse product is several times faster than `embedding_bag`."""
+    is_plain = table.is_cpu and not table.requires_grad and not torch.is_autocast_enabled("cpu")
+    return table.shape[1] < 8 and is_plain and torch.backends.mkl.is_available()
 
 
 def sparse_sum(
@@ -67,5 +83,5 @@ def sparse_sum(
         torch.tensor(rows[order] if torch.compiler.is_exporting() else [], dtype=torch.int64, device=device),
         torch.tensor(columns[order], dtype=torch.int32, device=device),
         torch.tensor(weights[order], dtype=torch.float32, device=device),
-        torch.tensor(np.searchsorted(rows[order], np.arange(num_rows)), dtype=torch.int32, device=device),
+        torch.tensor(np.searchsorted(rows[order], np.arange(num_rows + 1)), dtype=torch.int32, device=device),
     )

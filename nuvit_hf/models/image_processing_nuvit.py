@@ -91,7 +91,7 @@ class NUViTImageProcessor(BaseImageProcessor):
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, with_code: bool = True, **kwargs: Any) -> Any:
         """Save as any processor does and, unless `with_code` is false, add the code that `trust_remote_code` loads."""
-        vars(self).pop("auto_map", None)
+        self.__dict__.pop("auto_map", None)
         if with_code and type(self) is NUViTImageProcessor:
             self.auto_map = {"AutoImageProcessor": [class_reference(NUViTImageProcessor), None]}
             save_code(self, save_directory)
@@ -141,7 +141,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         if unknown := sorted(set(overrides) - set(_PER_CALL)):
             raise ValueError(f"{', '.join(unknown)} cannot be set for one call. These can: {', '.join(_PER_CALL)}.")
         processor = copy(self)
-        vars(processor).update({name: value for name, value in overrides.items() if value is not None})
+        processor.__dict__.update({name: value for name, value in overrides.items() if value is not None})
         processor._check()
         if not isinstance(images, list | tuple) and getattr(images, "ndim", 0) != 4:
             images = [images]

@@ -15,6 +15,7 @@ from .embeddings import FourierPositions, NUViTEmbeddings
 from .encoder import NUViTLayer
 from .half_disc import ParticleBatch
 from .remote_code import class_reference, save_code
+from .slice_tokens import SliceTokens
 from .volumes import FourierVolumes
 
 
@@ -31,9 +32,13 @@ class NUViTPreTrainedModel(PreTrainedModel):
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, with_code: bool = True, **kwargs: Any) -> None:
         """Save as any model does and, unless `with_code` is false, add the code that `trust_remote_code` loads."""
-        vars(self.config).pop("auto_map", None)
+        self.config.__dict__.pop("auto_map", None)
         if with_code and type(self).__module__.rpartition(".")[0] == __package__:  # not for a user's subclass
-            classes = {"AutoConfig": NUViTConfig, "AutoModel": NUViTModel, self.auto_class_name: type(self)}
+            classes: dict[str, type] = {
+                "AutoConfig": NUViTConfig,
+                "AutoModel": NUViTModel,
+                self.auto_class_name: type(self),
+            }
             self.config.auto_map = {name: class_reference(kind) for name, kind in classes.items()}
             save_code(self, save_directory)
         super().save_pretrained(save_directory, *args, **kwargs)
@@ -62,6 +67,13 @@ class NUViTModel(NUViTPreTrainedModel):
         self.layers = nn.ModuleList(NUViTLayer(config) for _ in range(config.num_hidden_layers))
         self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.post_init()
+
+    @property
+    def volumes(self) -> FourierVolumes:
+        """The volumes of a model with slice tokens."""
+        if not isinstance(self.embeddings.tokenizer, SliceTokens):
+            raise AttributeError("Only a model with slice tokens has volumes.")
+        return self.embeddings.tokenizer.volumes
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings

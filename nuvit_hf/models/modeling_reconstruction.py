@@ -65,7 +65,7 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         elif isinstance(module, Shortcut):
             initialization.copy_(module.weight, torch.eye(*module.weight.shape))
         elif isinstance(module, nn.Sequential):  # a decoder's, with no layer norm to mend a small start
-            for layer in module[:-1:2]:
+            for layer in [layer for layer in module if isinstance(layer, nn.Linear)][:-1]:
                 initialization.normal_(layer.weight, std=layer.in_features**-0.5)
         elif module is self:
             initialization.zeros_(self.latent_head.weight)
@@ -73,7 +73,7 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
     @property
     def volumes(self) -> FourierVolumes:
         """The volumes on the band that training sees."""
-        return self.own_volumes or self.nuvit.embeddings.tokenizer.volumes
+        return self.own_volumes or self.nuvit.volumes
 
     def set_prototypes(self, tensors: dict[str, torch.Tensor]) -> None:
         """Give a trained model the buffers of its `Prototypes`, which then place the particles."""

@@ -59,7 +59,9 @@ def plan_gridding(points: NDArray[np.float64], image_size: tuple[int, int], devi
     mirrored, rank = np.unique(column[omitted], return_inverse=True)
     column[omitted] = height * kept + rank
 
-    tapers = [kernel.taper(np.arange(kernel.size) - float(kernel.size // 2)) for kernel in (along_y, along_x)]
+    tapers = [
+        kernel.taper(np.arange(kernel.size, dtype=np.float64) - kernel.size // 2) for kernel in (along_y, along_x)
+    ]
     top, left = height // 2 - image_size[0] // 2, width // 2 - image_size[1] // 2
     return GriddingPlan(
         scale=torch.tensor(1 / np.outer(*tapers), dtype=torch.float32, device=device),

@@ -61,7 +61,7 @@ def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Set
     """Return the recipe for `count` training images, built around the model settings that are already `chosen`."""
     side = chosen.get("image_size", survey.side)
     row = next(row for row in (_CPU if device.type == "cpu" else _GPU) if side <= row.max_side)
-    model = {
+    model: Settings = {
         "image_size": row.image_size,
         "num_channels": survey.num_channels,
         "token_kind": "wave_packets",

@@ -30,7 +30,7 @@ class _Section(BaseModel):
 class SplitOptions(_Section):
     """With no fraction, a tenth of the examples is held out, up to 2,500."""
 
-    validation_fraction: float | None = Field(None, gt=0, lt=1)
+    validation_fraction: float | None = Field(default=None, gt=0, lt=1)
 
 
 class DataOptions(SplitOptions):
@@ -54,29 +54,29 @@ class MapOptions(_Section):
     With `num_prototypes`, that many discrete states are fitted first, and place the particles among the latents.
     """
 
-    num_prototypes: int = Field(0, ge=0, le=2048)
-    num_changes: int = Field(24, ge=1, le=256)
-    box_size: int = Field(128, ge=16, le=512, multiple_of=2)
+    num_prototypes: int = Field(default=0, ge=0, le=2048)
+    num_changes: int = Field(default=24, ge=1, le=256)
+    box_size: int = Field(default=128, ge=16, le=512, multiple_of=2)
 
 
 class Schedule(_Section):
     """How the weights are fitted. `batch_size` is the total over all processes."""
 
-    epochs: float = Field(1, gt=0)
-    batch_size: int = Field(64, ge=1)
+    epochs: float = Field(default=1, gt=0)
+    batch_size: int = Field(default=64, ge=1)
     optimizer: Literal["muon", "adamw"] = "muon"
-    learning_rate: float = Field(6e-3, gt=0)
-    weight_decay: float = Field(0.05, ge=0)
-    warmup_fraction: float = Field(0.03, ge=0, le=1)
-    decay_fraction: float = Field(0.7, ge=0, le=1)
-    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    learning_rate: float = Field(default=6e-3, gt=0)
+    weight_decay: float = Field(default=0.05, ge=0)
+    warmup_fraction: float = Field(default=0.03, ge=0, le=1)
+    decay_fraction: float = Field(default=0.7, ge=0, le=1)
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     precision: Literal["float32", "bfloat16"] = "float32"
 
 
 class Recipe(_Section):
     """What every task's recipe has. `model` holds `NUViTConfig` settings."""
 
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     model: Settings = {}
     training: Schedule = Schedule()
 

@@ -25,12 +25,14 @@ class Consensus(NamedTuple):
         density, support: The denoised map, and its mask. That holds all the density, whatever mask the user gave:
             anything that the model left out would differ from view to view, and pass for variability.
         mask, variable: What the written maps keep, and what of that may vary.
+        halves: `(2, D, D, D)` the half maps that it was made from.
     """
 
     density: torch.Tensor
     support: torch.Tensor
     mask: torch.Tensor
     variable: torch.Tensor
+    halves: torch.Tensor
 
     @classmethod
     def of(
@@ -39,7 +41,7 @@ class Consensus(NamedTuple):
         """Merge `(2, D, D, D)` half maps, with the user's masks if there are any."""
         support = automatic_mask(halves)
         support, mask = (support, support) if mask is None else (support.maximum(mask), mask)
-        return cls(denoise(halves[:, None], support)[0], support, mask, mask if focus is None else mask * focus)
+        return cls(denoise(halves[:, None], support)[0], support, mask, mask if focus is None else mask * focus, halves)
 
     def shown(self) -> torch.Tensor:
         """Return the density under `mask` in place of `support`."""

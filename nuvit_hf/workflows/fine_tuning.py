@@ -52,6 +52,8 @@ class Pretrained:
         if isinstance(self.model, NUViTForImageClassification):
             for old, name in enumerate(class_names(self.model.config)):
                 if (new := config.label2id.get(name)) is not None:
-                    model.classifier.weight[new] = self.model.classifier.weight[old]
-                    model.classifier.bias[new] = self.model.classifier.bias[old]
+                    for target, source in zip(
+                        model.classifier.parameters(), self.model.classifier.parameters(), strict=True
+                    ):
+                        target[new] = source[old]
         return model

@@ -89,7 +89,7 @@ def classify(
 ) -> NDArray[np.float32]:
     """Return `(len(rows), num_labels)` logits, reading the inputs as they are needed."""
     if model.config.token_kind == "slices" and isinstance(source, ParticleSource):
-        require_same_frame(source.stream(processor), model.nuvit.embeddings.tokenizer.volumes)
+        require_same_frame(source.stream(processor), model.nuvit.volumes)
     return compute_logits(model, fixed_inputs(model, source.inputs(rows, processor)), len(rows))
 
 

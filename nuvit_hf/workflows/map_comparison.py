@@ -32,7 +32,7 @@ def fsc(
         raise InputError(f"{first} has {first_grid}, but {second} has {second_grid}. Bring them to the same grid.")
     size, pixel_size = sizes[0], pixel_sizes[0] if pixel_sizes else None
     weights = 1 if mask is None else read_mask(mask, size, pixel_size)
-    curve = metric.fsc(*(torch.from_numpy(x.density * weights) for x in maps), cryodrgn_shells)
+    curve = metric.fsc(*(torch.from_numpy(x.density * weights) for x in maps), cryodrgn_shells=cryodrgn_shells)
     width = size * (pixel_size or 1)
     return {
         "auc": float(metric.fsc_auc(curve)),

@@ -9,12 +9,10 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from sklearn.cluster import KMeans
 from transformers import set_seed
 
 from nuvit_hf.analysis.masks import resize_mask
 from nuvit_hf.analysis.model_volumes import VolumeStart, nuisance_volumes
-from nuvit_hf.analysis.variability import SIGNIFICANT
 from nuvit_hf.data.batches import BatchedArrays, in_chunks, spool
 from nuvit_hf.data.examples import Examples, Rows, sample_rows
 from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource
@@ -22,14 +20,12 @@ from nuvit_hf.data.particle_stream import ParticleStream, usable_box_size
 from nuvit_hf.data.splits import hold_out
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.io.atomic import atomic_path
-from nuvit_hf.io.maps import read_mask, write_map
-from nuvit_hf.metrics.fsc import fsc, last_shell_above
+from nuvit_hf.io.maps import read_mask
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.resampling import crop_volume, fourier_resize
-from nuvit_hf.report.reconstruction import Findings, reconstruction_report
 from nuvit_hf.train.costs import reconstruction_cost
 from nuvit_hf.train.defaults import reconstruction_defaults
 from nuvit_hf.train.hardware import best_device, keep_freed_memory
@@ -38,15 +34,14 @@ from nuvit_hf.train.recipe import ParticleOptions, RecipeSource, ReconstructionR
 from nuvit_hf.train.run_folder import CHECKPOINTS, Record, claim, finishing, refuse_foreign
 from nuvit_hf.workflows.consensus import Consensus, backproject_halves
 from nuvit_hf.workflows.embedding import add_prototypes, embed_batches
-from nuvit_hf.workflows.latents import write_volumes
 from nuvit_hf.workflows.pose_checking import POSES_DO_NOT_MATTER, check_sample
+from nuvit_hf.workflows.reconstruction_results import write_results
 from nuvit_hf.workflows.state_mapping import make_state_maps
 
 MIN_PARTICLES = 100
 MIN_BOX, MAX_BOX = 16, 512
 _MIN_HELD_OUT = 10
 _CHECKED_PARTICLES = 2400
-_STATES = 10
 _PROTOTYPE_VALUES = 2**27  # half a gigabyte
 _START_BOX = 12  # the volumes start as smooth noise, which overlaps real motions far more than white noise does
 logger = logging.getLogger(__name__)
@@ -119,8 +114,8 @@ def reconstruct(
         logger.info("Estimate: about %.2g minutes on 2 CPU cores, and %.2g GB of memory", minutes, gigabytes)
         logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
         logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
-        halves, consensus = _consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
-        _run(stream, {"train": kept.rows, "validation": held.rows}, halves, consensus, config, resolved, out, record)
+        consensus = _consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
+        _run(stream, {"train": kept.rows, "validation": held.rows}, consensus, config, resolved, out, record)
         return record["results"]
 
 
@@ -135,10 +130,8 @@ def _check(stream: ParticleStream, size: int, options: ParticleOptions) -> bool:
     return bool(check and check.many_species) if options.many_species is None else options.many_species
 
 
-def _consensus(
-    stream: ParticleStream, masks: list[torch.Tensor | None], focus_name: object, saved: Path
-) -> tuple[torch.Tensor, Consensus]:
-    """Return `(2, D, D, D)` half maps, kept for a resumed run, and their merger. Every image is checked here."""
+def _consensus(stream: ParticleStream, masks: list[torch.Tensor | None], focus_name: object, saved: Path) -> Consensus:
+    """Backproject all the particles, and keep the half maps for a resumed run. Every image is checked here."""
     if saved.exists():
         halves = load_file(saved)["halves"]
     else:
@@ -150,7 +143,7 @@ def _consensus(
     if not saved.exists():
         with atomic_path(saved) as path:
             save_file({"halves": halves}, path)
-    return halves, consensus
+    return consensus
 
 
 def _new_model(config: NUViTConfig, consensus: Consensus, field_of_view_angstrom: float) -> NUViTForReconstruction:
@@ -171,7 +164,6 @@ def _new_model(config: NUViTConfig, consensus: Consensus, field_of_view_angstrom
 def _run(
     stream: ParticleStream,
     splits: dict[str, Rows],
-    halves: torch.Tensor,
     consensus: Consensus,
     config: NUViTConfig,
     recipe: ReconstructionRecipe,
@@ -196,48 +188,12 @@ def _run(
     del arrays, train_set, validation_set
     maps, verdict = make_state_maps(model, stream, splits, embedding, consensus, recipe.maps)
     latents = maps.on_axes(embedding.latents.to(model.device)).cpu()
-    curve = fsc(*halves * consensus.mask)
+    processor = NUViTImageProcessor.from_config(config, particle_calibration=asdict(stream.calibration))
     record["results"] = {
-        "variability_found": bool(verdict.gains.any()),
-        "evidence_standard_errors": verdict.evidence,
-        "evidence_needed": SIGNIFICANT,
-        "held_out_nats_per_particle": verdict.nats_per_particle,
-        "changes_kept": int(verdict.gains.any(1).sum()),
-        "changes_tested": len(verdict.gains),
-        "latent_axes": latents.shape[1],
-        "consensus_resolution_angstrom": width / max(last_shell_above(curve, 0.143), 1),
-        "light_on_dark": stream.stored_light_on_dark,
+        **verdict.summary(),
         "held_out_particles": len(splits["validation"]),
         "band_resolution_angstrom": 2 * width / config.image_size,
+        "light_on_dark": stream.stored_light_on_dark,
     }
-
-    pixel_size = width / len(consensus.mask)
-    processor = NUViTImageProcessor.from_config(config, particle_calibration=asdict(stream.calibration))
-    states = _representatives(latents.numpy(), _STATES if verdict.gains.any() else 0)
     with finishing(out, record, recipe, model, processor) as folder:
-        np.save(folder / "z.npy", latents.numpy())
-        np.save(folder / "contrast.npy", embedding.contrast.numpy())
-        scale = stream.map_scale(len(consensus.mask))
-        densities = {"consensus": consensus.shown(), "half_map_1": halves[0], "half_map_2": halves[1]}
-        for name, density in densities.items():
-            write_map(folder / f"{name}.mrc", (density * scale).numpy(), pixel_size)
-        write_map(folder / "mask.mrc", consensus.mask.numpy(), pixel_size)
-        if len(states):
-            write_volumes(model, states, folder / "states", pixel_size)
-            np.save(folder / "states" / "z.npy", states)
-        decoded = (model.decode_volumes(torch.from_numpy(latent[None]))[0].cpu().numpy() for latent in states)
-        views = np.array([[density.sum(axis) for axis in range(3)] for density in decoded])
-        pictures = (tensor.numpy() for tensor in (consensus.shown(), consensus.mask, curve))
-        report = reconstruction_report(
-            out.resolve().name, record, Findings(latents.numpy(), states, views, *pictures, width)
-        )
-        (folder / "report.html").write_text(report, encoding="utf-8")
-
-
-def _representatives(latents: np.ndarray, count: int) -> np.ndarray:
-    """Return the latents nearest to the centres of `count` k-means clusters, in order along the first axis."""
-    if not count:
-        return latents[:0]
-    sample = latents[:: max(1, len(latents) // 20_000)]
-    nearest = sample[KMeans(count, random_state=0).fit_transform(sample).argmin(0)]
-    return nearest[np.argsort(nearest[:, 0])]
+        write_results(folder, out.resolve().name, record, model, embedding._replace(latents=latents), consensus, stream)

@@ -50,5 +50,5 @@ def slice_classifier(
     start = VolumeStart(nuisance_volumes(consensus, pixel_size), mask, torch.ones_like(mask), basis)
     config.update(start.settings())
     model = NUViTForImageClassification(config)
-    start.fill(model.nuvit.embeddings.tokenizer.volumes.requires_grad_(False))
+    start.fill(model.nuvit.volumes.requires_grad_(False))
     return model
