@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+
+# Compiling only the modules that get imported takes a fraction of the time, as long as Python may keep them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint
 

@@ -1,14 +1,22 @@
 """What the benchmarks share: taking turns at the clock, measuring a command, and writing a results file."""
 
 import csv
-import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from nuvit_hf.train.hardware import describe_hardware
+
+# A process inherits the peak memory of the one that starts it, so a small one does that.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -25,11 +33,9 @@ def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dic
 def run_measured(command: Sequence[object]) -> dict[str, float]:
     """Run a command, and return its wall and CPU seconds and its peak memory. Needs Linux."""
     start = time.perf_counter()
-    _, status, usage = os.wait4(os.posix_spawn(str(command[0]), list(map(str, command)), os.environ), 0)
-    if status:
-        sys.exit(f"{' '.join(map(str, command))} failed.")
-    cpu_seconds, peak_gb = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
-    return {"seconds": time.perf_counter() - start, "cpu_seconds": cpu_seconds, "peak_gb": peak_gb}
+    output = subprocess.check_output([sys.executable, "-c", _LAUNCHER, *map(str, command)])
+    cpu_seconds, peak_kib = map(float, output.split()[-2:])
+    return {"seconds": time.perf_counter() - start, "cpu_seconds": cpu_seconds, "peak_gb": peak_kib * 1024 / 1e9}
 
 
 def write_results(name: str, rows: Sequence[Mapping[str, object]], update: bool = False) -> None:
