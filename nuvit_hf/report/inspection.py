@@ -41,7 +41,7 @@ def _distributions(panel: SubFigure, particles: Particles) -> None:
     if particles.rotations is not None:
         x, y, z = np.nan_to_num(particles.rotations[:, 2].T)
         rows = int(np.clip(np.sqrt(len(particles) / 40), 6, 30))
-        cells = views.hist2d(np.degrees(np.arctan2(y, x)), z, (2 * rows, rows), [(-180, 180), (-1, 1)], vmin=0)
+        cells = views.hist2d(np.degrees(np.arctan2(y, x)), z, (2 * rows, rows), range=[(-180, 180), (-1, 1)], vmin=0)
         panel.colorbar(cells[3], ax=views, label="Particles")
     if particles.defocus_u is not None:
         defocus.hist(particles.defocus_u[np.isfinite(particles.defocus_u)] / 1e4, 50)

@@ -1,4 +1,4 @@
-"""What a run will cost, from its sizes. The rates were measured on 2 cores of an AMD EPYC with AVX2."""
+"""What a run will cost, from its sizes. The rates were measured on one core of an AMD EPYC with AVX2."""
 
 import math
 
@@ -14,10 +14,10 @@ def reconstruction_cost(
     points, change_points, band_points = (math.pi / 8 * size**2 for size in (box, change_box, config.image_size))
     weights = 8 * config.num_hidden_layers * config.hidden_size**2
     tokens = 1 + config.num_rings * config.num_wedges if config.token_kind == "slices" else 64
-    step = band_points * (200 + 10 * config.num_volumes) + 0.3 * tokens * weights
+    step = band_points * (400 + 35 * config.num_volumes) + 0.5 * tokens * weights
     if config.decoder_kind == "coordinates":
-        step += 0.12 * band_points * config.num_decoder_layers * config.decoder_size**2
-    nanoseconds = 20 * stored_box**2 + 200 * points + (200 + 6 * changes) * change_points
+        step += 0.2 * band_points * config.num_decoder_layers * config.decoder_size**2
+    nanoseconds = 30 * stored_box**2 + 250 * points + (150 + changes * change_box / 3.3) * change_points
     nanoseconds += (recipe.training.epochs + 1) * step
     memory = max(100 * box**3, 55 * changes * change_box**3) + 12 * count * band_points
-    return (15 + count * nanoseconds / 1e9) / 60, 1.2 + memory / 1e9
+    return (20 + count * nanoseconds / 1e9) / 60, 1.2 + memory / 1e9

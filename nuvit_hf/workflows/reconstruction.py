@@ -111,7 +111,7 @@ def reconstruct(
             logger.warning(
                 "The maps stop at %.1f Å, where aberrations that are not applied begin to matter.", 2 * pixel_size
             )
-        logger.info("Estimate: about %.2g minutes on 2 CPU cores, and %.2g GB of memory", minutes, gigabytes)
+        logger.info("Estimate: about %.2g minutes on one CPU core, and %.2g GB of memory", minutes, gigabytes)
         logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
         logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
         consensus = _consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
