@@ -28,16 +28,14 @@ def class_differences(
     return torch.cat(maps, 1)
 
 
-def principal_volumes(
-    halves: torch.Tensor, mask: torch.Tensor, shell_weights: torch.Tensor, most: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+def principal_volumes(halves: torch.Tensor, mask: torch.Tensor, shell_weights: torch.Tensor, most: int) -> torch.Tensor:
     """Find the combinations of F maps on which two half sets agree best.
 
     Args:
         halves: `(2, F, D, D, D)` from `class_differences`.
         shell_weights: `(D // 2,)` how much a difference in each shell shows in a particle: the mean whitened CTF².
     Returns:
-        `(K, D, D, D)` denoised volumes and their `(F, K)` combinations, for the K ≤ `most` that stand above the noise.
+        `(K, D, D, D)` denoised volumes, for the K ≤ `most` that stand above the noise.
     """
     masked = halves * mask
     radius = torch.arange(len(shell_weights)).clamp(min=1)  # a slice meets a share of a shell that falls with it
@@ -47,4 +45,4 @@ def principal_volumes(
     strengths, combinations = torch.linalg.eigh(cross + cross.T)
     count = int((strengths > -strengths[0].clamp(max=0)).sum().clamp(1, most))  # noise alone gives both signs alike
     best = combinations.flip(1)[:, :count].float()
-    return denoise(torch.einsum("fk,hfzyx->hkzyx", best, halves), mask), best
+    return denoise(torch.einsum("fk,hfzyx->hkzyx", best, halves), mask)

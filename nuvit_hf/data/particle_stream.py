@@ -94,7 +94,6 @@ def centring(particles: Particles, rows: Rows, box_size: int) -> torch.Tensor:
 def _measure(particles: Particles, rows: Rows, box_size: int) -> tuple[Calibration, float]:
     rows = sample_rows(rows, max(500, min(4000, _SAMPLE_VALUES // box_size**2)))
     values = centred_spectra(particles, rows, box_size)
-    noise, power = noise_power(values, box_size), shell_power(values, box_size)
     if particles.ctf_premultiplied is not None and particles.ctf_premultiplied[rows].any():
         particles.require("ctf")
         premultiplied = torch.tensor(particles.ctf_premultiplied[rows, None])
@@ -105,6 +104,8 @@ def _measure(particles: Particles, rows: Rows, box_size: int) -> tuple[Calibrati
             min=1e-6
         )
         noise = noise.clamp(min=float(noise[noise > 0].min()))
+    else:
+        noise, power = noise_power(values, box_size), shell_power(values, box_size)
     found = Calibration(particles.field_of_view_angstrom, 1.0, noise.tolist(), power.tolist())
     score = sign_score(values, box_size)
     if len(rows) >= _FEWEST_FOR_A_MAP and _can_backproject(particles):

@@ -17,11 +17,11 @@ from nuvit_hf.workflows.consensus import read_batches
 JUNK_CLASS = "0"  # matched as an empty box
 
 
-def true_volume_path(folder: Path, class_name: str) -> Path:
-    """Return where `nuvit simulate particles` puts a class's map."""
+def read_true_volume(folder: Path, class_name: str) -> torch.Tensor:
+    """Return a class's `(D, D, D)` map from the truth folder of `nuvit simulate particles`."""
     for path in sorted(folder.glob("volume_*.mrc")):
         if path.stem.removeprefix("volume_").lstrip("0") == class_name:
-            return path
+            return torch.from_numpy(read_map(path, cube=True).density)
     raise InputError(f"{folder} has no volume for the class {class_name}. Give the truth folder of these particles.")
 
 
@@ -36,8 +36,7 @@ def ceiling_logits(examples: Examples, folder: Path) -> torch.Tensor:
         if name == JUNK_CLASS:
             volumes.append(torch.zeros(size, size, size))
         else:
-            density = torch.from_numpy(read_map(true_volume_path(folder, name), cube=True).density)
-            volumes.append(crop_volume(density, size) / particles.common_box_size)
+            volumes.append(crop_volume(read_true_volume(folder, name), size) / particles.common_box_size)
     stream = ParticleStream.calibrated(particles, examples.rows, size)
     return log_likelihoods(
         torch.stack(volumes), lambda: (batch for _, batch in read_batches(stream, examples.rows, size, "Matching"))

@@ -1,4 +1,4 @@
-"""Open a saved classifier, and run it over data."""
+"""Open a saved model, and run a classifier over data."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

@@ -10,16 +10,15 @@ from numpy.typing import NDArray
 
 from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.io import InputError, read_particles
-from nuvit_hf.io.maps import read_map
 from nuvit_hf.metrics.fsc import per_image_fsc_auc
 from nuvit_hf.metrics.latents import cluster_scores, ring_scores
-from nuvit_hf.workflows.ceiling import true_volume_path
+from nuvit_hf.workflows.ceiling import read_true_volume
 from nuvit_hf.workflows.latents import embed, load_reconstruction
 
 
 def true_volumes(folder: Path, classes: Iterable[int]) -> Iterable[torch.Tensor]:
     """Yield the `(D, D, D)` map of each class."""
-    return (torch.from_numpy(read_map(true_volume_path(folder, str(x)), cube=True).density) for x in classes)
+    return (read_true_volume(folder, str(x)) for x in classes)
 
 
 def latent_scores(latents: NDArray[np.floating], labels: NDArray[np.integer], folder: Path) -> dict[str, float]:
@@ -43,7 +42,7 @@ def score_reconstruction(
     latents, (network, maps, _) = embed(model, data, **files), load_reconstruction(model)
     classes, first = (values[int(labels.min() == 0) :] for values in np.unique(labels, return_index=True))
     consensus = maps.consensus_map().cpu()
-    if (shape := next(iter(true_volumes(folder, classes))).shape) != consensus.shape:
+    if (shape := read_true_volume(folder, str(classes[0])).shape) != consensus.shape:
         raise InputError(f"The maps in {folder} have a box of {shape[0]}, but {model}'s have {len(consensus)}.")
     decoded = (network.decode_volumes(torch.from_numpy(latents[[row]]))[0].cpu() for row in first)
     return {

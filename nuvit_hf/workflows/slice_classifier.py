@@ -44,7 +44,7 @@ def slice_classifier(
         for rows in tqdm(members, desc="Mapping classes", unit="", delay=1, leave=False)
     )
     differences = class_differences(classes, everything)
-    basis, _ = principal_volumes(differences, mask, shell_weights(stream, examples.rows, size), config.num_volumes)
+    basis = principal_volumes(differences, mask, shell_weights(stream, examples.rows, size), config.num_volumes)
 
     pixel_size = (stream.calibration.field_of_view_angstrom or np.nan) / size
     start = VolumeStart(nuisance_volumes(consensus, pixel_size), mask, torch.ones_like(mask), basis)
