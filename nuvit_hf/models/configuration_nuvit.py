@@ -20,6 +20,7 @@ _CHOICES = {
     "hidden_act": tuple(ACT2FN),
 }
 _LARGEST_SLICE_BOX = 192
+_MOST_LOCAL_LAYERS = 16
 _LIMITS = {
     "hidden_size": 8192,
     "num_hidden_layers": 128,
@@ -60,6 +61,7 @@ class NUViTConfig(PreTrainedConfig):
         channel_embedding: Add a learned vector that tells a spectral token which of its two kinds it is.
         num_scales, num_orientations: The wave packets' octaves, and their wedges per half turn.
         stem_size: The width of the local layer that mixes wave packets into tokens.
+        num_cell_layers, num_token_layers: Further 3 × 3 residual layers there, on the cells and then on the tokens.
         num_volumes, num_rings, num_wedges: The volumes that slice tokens match, and their patches of the half disc.
         num_voxels, volume_grid_size: The voxels inside those volumes' mask, and the side of the grid on which they
             are sliced. Training sets both; 0 means the whole box, on a grid twice its size.
@@ -97,6 +99,8 @@ class NUViTConfig(PreTrainedConfig):
     num_scales: int = 2
     num_orientations: int = 6
     stem_size: int = 64
+    num_cell_layers: int = 0
+    num_token_layers: int = 0
     num_volumes: int = 12
     num_rings: int = 3
     num_wedges: int = 2
@@ -124,6 +128,9 @@ class NUViTConfig(PreTrainedConfig):
         for name, limit in _LIMITS.items():
             if not 1 <= getattr(self, name) <= limit:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be from 1 to {limit}.")
+        for name in ("num_cell_layers", "num_token_layers"):
+            if not 0 <= getattr(self, name) <= _MOST_LOCAL_LAYERS:
+                raise ValueError(f"{name} is {getattr(self, name)}, but must be from 0 to {_MOST_LOCAL_LAYERS}.")
         for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range", "layer_norm_eps"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be from 0 to 1.")

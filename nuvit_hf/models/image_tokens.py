@@ -83,6 +83,19 @@ class SpectralTokens(nn.Module):
         return tokens.flatten(1, 2), _patch_frequencies(grid, size, spectra.device).repeat(2, 1)
 
 
+class LocalLayer(nn.Module):
+    """A pre-norm residual layer that mixes each place of a `(B, width, side, side)` map with its neighbours."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.layernorm = nn.LayerNorm(width, eps=eps)
+        self.convolution = nn.Conv2d(width, width, 3, padding=1, bias=False)
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        normalised = self.layernorm(values.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return values + self.convolution(nn.functional.gelu(normalised))
+
+
 class WavePacketTokens(nn.Module):
     """One token for each place in the image, made from the wave packets around it.
 
@@ -111,6 +124,13 @@ class WavePacketTokens(nn.Module):
             for width, step in zip(widths, steps, strict=True)
         )
         self.projection = nn.Conv2d(config.stem_size, config.hidden_size, 3, stride=2, padding=1)
+        self.cell_layers, self.token_layers = (
+            nn.Sequential(*(LocalLayer(width, config.layer_norm_eps) for _ in range(count)))
+            for width, count in [
+                (config.stem_size, config.num_cell_layers),
+                (config.hidden_size, config.num_token_layers),
+            ]
+        )
         self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
     def features(self, spectra: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
@@ -141,5 +161,6 @@ class WavePacketTokens(nn.Module):
             maps = self.features(spectra, grid)
         dtype = self.layernorm.weight.dtype
         first, *rest = (cell(values.to(dtype)) for cell, values in zip(self.cells, maps, strict=True))
-        tokens = self.projection(nn.functional.gelu(sum(rest, first))).permute(0, 2, 3, 1)
+        cells = nn.functional.gelu(self.cell_layers(sum(rest, first)))
+        tokens = self.token_layers(self.projection(cells)).permute(0, 2, 3, 1)
         return self.layernorm(tokens.flatten(1, 2)), _cell_centres(tokens.shape[1], tokens.device)

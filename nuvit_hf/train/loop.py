@@ -3,6 +3,7 @@
 import logging
 import math
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,19 +23,23 @@ from nuvit_hf.train.run_folder import CHECKPOINTS
 _COMPLETE = "complete"
 _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10
+_CLOCKS = {"seconds": time.monotonic, "core_seconds": time.process_time}
 logger = logging.getLogger(__name__)
 
 
 class _Monitor(TrainerCallback):
-    """Show progress, stop on a loss that is not finite, and mark each checkpoint once it is whole."""
+    """Show progress, log the time spent, stop on a loss that is not finite, and mark each checkpoint once whole."""
 
     def __init__(self, train_set: BatchedArrays) -> None:
         self.train_set = train_set
         self.shown: dict[str, str] = {}
         self.bar = tqdm(disable=True)
+        self.origins: dict[str, float] = {}
 
     def on_train_begin(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar = tqdm(total=state.max_steps, initial=state.global_step, desc="Training", unit="step")
+        earlier = state.log_history[-1] if state.log_history else {}
+        self.origins = {name: clock() - earlier.get(name, 0) for name, clock in _CLOCKS.items()}
 
     def on_epoch_begin(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
         self.train_set.set_epoch(int(state.epoch or 0))
@@ -48,6 +53,7 @@ class _Monitor(TrainerCallback):
                 f"The loss diverged at step {state.global_step}. Any good checkpoint is kept in {args.output_dir}. "
                 "Train again into another --out, with a lower training.learning_rate in the recipe."
             )
+        state.log_history[-1] |= {name: round(clock() - self.origins[name], 1) for name, clock in _CLOCKS.items()}
         names = {"loss": "loss", "eval_accuracy": "validation"}
         self.shown |= {shown: f"{logs[name]:.3f}" for name, shown in names.items() if name in logs}
         self.bar.set_postfix(self.shown, refresh=False)
