@@ -30,5 +30,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[benchmarks,cryoem,dev,onnx]'
+	$(INSTALL) '.[benchmarks,cryoem,dev,mri,onnx]'
 	touch $@ .venv/.base

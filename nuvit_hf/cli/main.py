@@ -8,7 +8,15 @@ from typing import Annotated
 import typer
 
 from nuvit_hf import __version__
-from nuvit_hf.cli import classification, inspection, reconstruction, sharing, simulate_lattices, simulate_particles
+from nuvit_hf.cli import (
+    classification,
+    inspection,
+    reconstruction,
+    sharing,
+    simulate_lattices,
+    simulate_particles,
+    subsets,
+)
 from nuvit_hf.io.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,10 +25,8 @@ for command in (
     classification.evaluate,
     classification.predict,
     inspection.inspect,
-    reconstruction.reconstruct,
-    reconstruction.embed,
-    reconstruction.volumes,
-    reconstruction.fsc,
+    *reconstruction.COMMANDS,
+    *subsets.COMMANDS,
     sharing.publish,
     sharing.export,
 ):

@@ -78,3 +78,6 @@ def fsc(
     result = workflows.fsc(first, second, mask=mask, cryodrgn_shells=cryodrgn_shells)
     lines = [f"Resolution at FSC {x}: {result[f'resolution_{x}']:.2f} {result['unit']}" for x in (0.5, 0.143)]
     print(json.dumps(result) if as_json else "\n".join([*lines, f"Area under the curve: {result['auc']:.4f}"]))
+
+
+COMMANDS = (reconstruct, embed, volumes, fsc)

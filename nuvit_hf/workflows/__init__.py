@@ -5,6 +5,8 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
+        "analysis": ["analyze"],
+        "backprojection": ["backproject"],
         "evaluation": ["evaluate"],
         "exporting": ["export"],
         "inspection": ["inspect"],
@@ -15,6 +17,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "prediction": ["predict"],
         "publishing": ["publish"],
         "reconstruction": ["reconstruct"],
+        "selection": ["select"],
         "training": ["train"],
     },
 )

@@ -1,0 +1,3 @@
+"""`nuvit backproject` and `select`."""
+
+COMMANDS = ()
