@@ -5,6 +5,7 @@ from pathlib import Path
 from nuvit_hf.io.cryodrgn import read_bare_stack
 from nuvit_hf.io.cryosparc import is_passthrough, read_cryosparc
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.indices import Indices, read_indices
 from nuvit_hf.io.mrc import open_mrc
 from nuvit_hf.io.particles import Particles
 from nuvit_hf.io.relion import read_relion
@@ -19,6 +20,7 @@ FOLDER_PATTERNS = (("particles.star",), ("run_data.star",), ("*.star", "*.cs"), 
 def read_particles(
     path: str | Path,
     *,
+    indices: Indices | None = None,
     data_dir: str | Path | None = None,
     poses: str | Path | None = None,
     ctf: str | Path | None = None,
@@ -28,16 +30,18 @@ def read_particles(
 
     Args:
         path: A RELION `.star`, a cryoSPARC `.cs`, an `.mrcs` or `.mrc` stack, or a folder that holds one of them.
+        indices: The rows to keep, in any form that `read_indices` takes. `Particles.rows` then holds them.
         data_dir: Where to look first for the stacks that the file names.
         poses, ctf: cryoDRGN's pickles, for a bare stack. By default, `poses.pkl` and `ctf.pkl` beside it.
         passthrough: The passthrough file of a `.cs`. By default, the one beside it that lists the same particles.
     """
     try:
-        return _read(Path(path).expanduser(), *map(_optional_path, (data_dir, poses, ctf, passthrough)))
+        particles = _read(Path(path).expanduser(), *map(_optional_path, (data_dir, poses, ctf, passthrough)))
     except OSError as error:
         raise InputError(
             f"{error.filename or path} cannot be read: {error.strerror}. Check the path and its permissions."
         ) from error
+    return particles if indices is None else particles.subset(read_indices(indices, len(particles)))
 
 
 def holds_particles(path: Path) -> bool:

@@ -49,6 +49,7 @@ class _ArrayUnpickler(pickle.Unpickler):
             "numpy.ndarray": _Array,
             "numpy.core.multiarray._reconstruct": _Array,
             "numpy.core.numeric._frombuffer": _from_buffer,
+            "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype.dtype).item(),
             "_codecs.encode": lambda text, _: text.encode("latin-1"),
         }
         if stand_in := stand_ins.get(f"{module}.{name}".replace("numpy._core.", "numpy.core.")):
@@ -56,15 +57,29 @@ class _ArrayUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which could run code")
 
 
-def read_arrays(path: Path) -> list[np.ndarray]:
-    """Return the pickle's array, or the arrays of its tuple or list (less any None), as float64."""
+def _load(path: Path, fix: str) -> Any:
     with path.open("rb") as file:
         try:
-            content = _ArrayUnpickler(file).load()
+            return _ArrayUnpickler(file).load()
         except Exception as error:  # a damaged pickle can raise almost anything
-            raise InputError(
-                f"{path} is not a pickle of plain NumPy arrays: {error}. Write it again with cryoDRGN's parse commands."
-            ) from error
+            raise InputError(f"{path} is not a pickle of plain NumPy arrays: {error}. {fix}") from error
+
+
+def read_numbers(path: Path) -> np.ndarray:
+    """Return the pickle's one array, or its list, tuple or set of numbers as an array."""
+    fix = "Save one array of numbers, with numpy.save."
+    content = _load(path, fix)
+    parts = list(content) if isinstance(content, tuple | list | set | frozenset) else [content]
+    if len(parts) == 1 and isinstance(parts[0], _Array):
+        return parts[0].values
+    if not all(isinstance(part, int | float) for part in parts):
+        raise InputError(f"{path} holds something other than one array or list of numbers. {fix}")
+    return np.array(parts)
+
+
+def read_arrays(path: Path) -> list[np.ndarray]:
+    """Return the pickle's array, or the arrays of its tuple or list (less any None), as float64."""
+    content = _load(path, "Write it again with cryoDRGN's parse commands.")
     parts = [part for part in (content if isinstance(content, tuple | list) else [content]) if part is not None]
     if not parts or not all(isinstance(part, _Array) for part in parts):
         raise InputError(f"{path} holds something other than NumPy arrays. Write it with cryoDRGN's parse commands.")

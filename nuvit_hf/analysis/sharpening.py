@@ -1,0 +1,28 @@
+"""A map's hand and its B-factor."""
+
+import torch
+
+from nuvit_hf.metrics.fsc import shell_radii
+
+_AXES = (-3, -2, -1)
+
+
+def flip_hand(volume: torch.Tensor) -> torch.Tensor:
+    """Mirror `(..., D, D, D)` maps, indexed [z, y, x], in the plane z = D // 2, so that their centre stays put."""
+    return volume.flip(-3).roll(1 - volume.shape[-3] % 2, -3)
+
+
+def apply_b_factor(volume: torch.Tensor, b_factor: float, pixel_size: float) -> torch.Tensor:
+    """Multiply the spectra of `(..., D, D, D)` maps by exp(-B s² / 4), with s in 1/Å.
+
+    Args:
+        b_factor: B in Å². As in RELION, a negative one sharpens and a positive one blurs. The gain stops changing
+            at the Nyquist frequency, so that the corners of the spectrum are not blown up.
+        pixel_size: In Å.
+    """
+    if not b_factor:
+        return volume
+    size = volume.shape[-1]
+    frequencies = shell_radii(size).clamp(max=size / 2).to(volume.device) / (size * pixel_size)
+    spectra = torch.fft.rfftn(volume, dim=_AXES) * (-b_factor / 4 * frequencies**2).exp()
+    return torch.fft.irfftn(spectra, volume.shape[-3:], dim=_AXES)
