@@ -15,6 +15,7 @@ from nuvit_hf.train.run_folder import Record
 from nuvit_hf.workflows.consensus import Consensus
 from nuvit_hf.workflows.embedding import Embedding
 from nuvit_hf.workflows.latents import write_volumes
+from nuvit_hf.workflows.run_particles import INDICES, describe_file
 
 _STATES = 10
 
@@ -40,6 +41,8 @@ def write_results(
     latents, curve = embedding.latents.numpy(), fsc(*consensus.halves * consensus.mask)
     record["results"]["latent_axes"] = latents.shape[1]
     record["results"]["consensus_resolution_angstrom"] = width / max(last_shell_above(curve, 0.143), 1)
+    record["particle_file"] = describe_file(stream.particles)
+    np.save(folder / INDICES, stream.particles.rows)
     np.save(folder / "z.npy", latents)
     np.save(folder / "contrast.npy", embedding.contrast.numpy())
     densities = {"consensus": consensus.shown(), "half_map_1": consensus.halves[0], "half_map_2": consensus.halves[1]}
