@@ -21,6 +21,7 @@ MIN_SIDE = 8
 MAX_COILS = 128
 # Bounds on `unexplained_detail`.
 COILS_BELOW = 0.6
+NARROW_COILS_BELOW = 0.45
 SLICES_ABOVE = 0.75
 
 _SYNONYMS = {"kx": "x", "ky": "y", "kz": "z", "channel": "coil", "shot": "spoke", "arm": "spoke", "frame": "time"}
@@ -90,10 +91,10 @@ def coils_or_slices(centre: Samples) -> list[str] | None:
     names = []
     for axis, size in enumerate(centre.shape[:-2]):
         wide, narrow = (unexplained_detail(np.moveaxis(image, axis, 0)) for image in images)
-        if size > MAX_COILS or (wide > SLICES_ABOVE and narrow > COILS_BELOW and is_filled(centre)):
+        if size > MAX_COILS or (min(wide, narrow) > SLICES_ABOVE and is_filled(centre)):
             names.append("slice")
         else:
-            names.append("coil" if wide < COILS_BELOW or narrow < COILS_BELOW / 2 else "")
+            names.append("coil" if wide < COILS_BELOW or narrow < NARROW_COILS_BELOW else "")
     return names if "" not in names and len(set(names)) == len(names) else None
 
 

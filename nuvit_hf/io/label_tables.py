@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterable
 from datetime import datetime
+from decimal import Context, Decimal
 from pathlib import Path
 
 import charset_normalizer
@@ -29,6 +30,8 @@ PATH_COLUMNS = (
 MAX_TABLE_BYTES = 2**30  # unpacked; about ten million rows
 MAX_TITLE_ROWS = 100
 
+_NUMBER = re.compile(r"[+-]?(\d+|\d*[.,]\d+)([eE][+-]\d\d?)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _Rows = dict[int, list[str]]  # the cells of each row that has any, by its number from 1
 
 
@@ -69,12 +72,10 @@ def read_table(path: str | Path, header_names: Collection[str] = PATH_COLUMNS) -
 
 def canonical_number(text: str) -> str:
     """Spell a decimal number one way: "0,50" is "0.5" and "1.0" is "1". Other text stays, as does ambiguous "1,000"."""
-    number = re.fullmatch(r"([+-]?)(?=[.,]?[0-9])([0-9]*)(?:[.,]([0-9]*))?", text)
-    if number is None or re.fullmatch(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}", text):
+    if not _NUMBER.fullmatch(text) or _THOUSANDS.fullmatch(text):
         return text
-    sign, whole, fraction = number.groups("")
-    digits = f"{whole.lstrip('0') or 0}.{fraction}".rstrip("0").removesuffix(".")
-    return "-" + digits if sign == "-" and digits != "0" else digits
+    number = Decimal(text.replace(",", "."))
+    return f"{number.normalize(Context(prec=len(text))):f}" if number else "0"
 
 
 def _find_header(rows: _Rows, names: Collection[str]) -> int | None:
