@@ -18,6 +18,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "models.image_processing_nuvit": ["NUViTImageProcessor"],
         "models.modeling_nuvit": ["NUViTForImageClassification", "NUViTModel"],
         "models.modeling_reconstruction": ["NUViTForReconstruction"],
+        "models.mri_data": ["KSpace", "Scan"],
         "models.nufft": ["NUFFT"],
     },
 )

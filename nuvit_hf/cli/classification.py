@@ -4,77 +4,75 @@ import csv
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from nuvit_hf import workflows
-from nuvit_hf.cli.options import AsJson, Ctf, DataDir, Model, Passthrough, Poses, Recipe, Run, Seed
+from nuvit_hf.cli.options import (
+    BARE_STACK,
+    KSPACE_FILE,
+    PARTICLE_FILE,
+    AsJson,
+    GroupBy,
+    LabelColumn,
+    Model,
+    Recipe,
+    Run,
+    Seed,
+    file_options,
+)
 from nuvit_hf.io.spreadsheet import as_text
 
-Data = Annotated[str, Argument(help="A Hub name, parquet files, a folder of class folders, or a .star or .cs file.")]
-LabelColumn = Annotated[str | None, Option(help="The column that holds the classes.")]
+Data = Annotated[str, Argument(help="Class folders, a table of files, parquet files, a Hub name, or particles.")]
 
 
+@file_options(PARTICLE_FILE, KSPACE_FILE)
 def train(
     data: Data,
     out: Run,
     recipe: Recipe = None,
     from_model: Annotated[str | None, Option("--from", help="A model to fine-tune.")] = None,
     label_column: LabelColumn = None,
-    group_by: Annotated[str | None, Option(help="A column whose groups each stay in one split, or 'none'.")] = None,
+    group_by: GroupBy = None,
     seed: Seed = None,
-    data_dir: DataDir = None,
-    passthrough: Passthrough = None,
+    **files: Any,
 ) -> None:
     """Train a classifier and write its report."""
     results = workflows.train(
-        data,
-        out,
-        recipe,
-        from_model=from_model,
-        label_column=label_column,
-        group_by=group_by,
-        seed=seed,
-        data_dir=data_dir,
-        passthrough=passthrough,
+        data, out, recipe, from_model=from_model, label_column=label_column, group_by=group_by, seed=seed, **files
     )
     for split, scores in results.items():
-        print(f"{split.capitalize()} accuracy: {scores['accuracy']:.2%}")
+        graded = f", quadratic kappa: {scores['quadratic_kappa']:.3f}" if "quadratic_kappa" in scores else ""
+        print(f"{split.capitalize()} accuracy: {scores['accuracy']:.2%}{graded}")
     print(f"Model: {out}\nReport: {out / 'report.html'}")
 
 
+@file_options(PARTICLE_FILE, KSPACE_FILE)
 def evaluate(
     model: Model,
     data: Data,
     label_column: LabelColumn = None,
     true_volumes: Annotated[Path | None, Option(help="Simulated particles' true maps, to score against.")] = None,
     as_json: AsJson = False,
-    data_dir: DataDir = None,
-    passthrough: Passthrough = None,
+    **files: Any,
 ) -> None:
     """Score a model on the test split of DATA, or on whatever of it the model was not trained on."""
-    scores = workflows.evaluate(
-        model, data, label_column=label_column, true_volumes=true_volumes, data_dir=data_dir, passthrough=passthrough
-    )
+    scores = workflows.evaluate(model, data, label_column=label_column, true_volumes=true_volumes, **files)
     lines = (f"{name:<22} {value:{'.4f' if isinstance(value, float) else ''}}" for name, value in scores.items())
     print(json.dumps(scores) if as_json else "\n".join(lines))
 
 
+@file_options(PARTICLE_FILE, BARE_STACK, KSPACE_FILE)
 def predict(
     model: Model,
-    files: Annotated[list[Path], Argument(help="Images, folders of them, or particle files.")],
+    paths: Annotated[list[Path], Argument(metavar="FILES", help="Files of any kind, folders or tables of them.")],
     top_k: Annotated[int, Option(help="How many classes to list for each.")] = 1,
     as_json: AsJson = False,
-    data_dir: DataDir = None,
-    passthrough: Passthrough = None,
-    poses: Poses = None,
-    ctf: Ctf = None,
+    **files: Any,
 ) -> None:
     """Print each file's class and its probability, as CSV."""
-    answers = workflows.predict(
-        model, files, top_k=top_k, data_dir=data_dir, passthrough=passthrough, poses=poses, ctf=ctf
-    )
+    answers = workflows.predict(model, paths, top_k=top_k, **files)
     if as_json:
         print(json.dumps(answers))
         return

@@ -14,6 +14,7 @@ from nuvit_hf.cli import (
     reconstruction,
     sharing,
     simulate_lattices,
+    simulate_mri,
     simulate_particles,
     subsets,
 )
@@ -35,6 +36,7 @@ for command in (
 simulate = typer.Typer(no_args_is_help=True, help="Make simulated data to train on.")
 simulate.command()(simulate_lattices.lattices)
 simulate.command()(simulate_particles.particles)
+simulate.command()(simulate_mri.mri)
 app.add_typer(simulate, name="simulate")
 
 

@@ -1,7 +1,9 @@
 """Arguments and options that several commands take."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,9 +12,38 @@ Run = Annotated[Path, Option(help="The run folder. The same command again resume
 Recipe = Annotated[Path | None, Option(help="A YAML file of settings that replace the defaults.")]
 Seed = Annotated[int | None, Option(help="Seeds the weights, the split and the batches.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+LabelColumn = Annotated[str | None, Option(help="The column that holds the classes.")]
+GroupBy = Annotated[str | None, Option(help="A column whose groups each stay in one split, or 'none'.")]
 
 _PANEL = "Particle files"
 DataDir = Annotated[Path | None, Option(help="Where to look first for the stacks.", rich_help_panel=_PANEL)]
 Passthrough = Annotated[Path | None, Option(help="A .cs file's passthrough file.", rich_help_panel=_PANEL)]
 Poses = Annotated[Path | None, Option(help="cryoDRGN's poses.pkl, for a bare stack.", rich_help_panel=_PANEL)]
 Ctf = Annotated[Path | None, Option(help="cryoDRGN's ctf.pkl, for a bare stack.", rich_help_panel=_PANEL)]
+
+
+def _kspace(kind: Any, text: str) -> Any:
+    return Annotated[kind | None, Option(help=text, rich_help_panel="k-space files")]
+
+
+PARTICLE_FILE = {"data_dir": DataDir, "passthrough": Passthrough}
+BARE_STACK = {"poses": Poses, "ctf": Ctf}
+KSPACE_FILE = {
+    "trajectory": _kspace(str, "For non-Cartesian data: a file, or a variable of the same .mat file."),
+    "trajectory_unit": _kspace(str, "cycles_per_pixel, radians_per_pixel or cycles_per_fov."),
+    "variable": _kspace(str, "The variable of a .mat or HDF5 file that holds the data."),
+    "axes": _kspace(str, "The array's axes, such as coil,y,x or sample,spoke,coil."),
+    "matrix": _kspace(int, "The image's side in pixels, for non-Cartesian data."),
+}
+
+
+def file_options(*groups: dict[str, Any]) -> Callable[[Any], Any]:
+    """Give a command these options, which it receives as its `**files`."""
+
+    def decorate(command: Any) -> Any:
+        signature, kind = inspect.signature(command), inspect.Parameter
+        added = [kind(name, kind.KEYWORD_ONLY, default=None, annotation=x[name]) for x in groups for name in x]
+        command.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *added])
+        return command
+
+    return decorate

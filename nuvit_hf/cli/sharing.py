@@ -13,11 +13,13 @@ def publish(
     model: Model,
     repo: Annotated[str | None, Option(help="A Hub repository, as owner/name.")] = None,
     to_dir: Annotated[Path | None, Option(help="A new folder, in place of the Hub.")] = None,
+    about: Annotated[Path | None, Option(help="A YAML file with the card's licence, credit and limits.")] = None,
     public: Annotated[bool, Option("--public", help="Let anyone see the repository.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the repository's model.")] = False,
 ) -> None:
     """Share a model with its card and code, so that it loads without nuvit_hf."""
-    print(f"Published to {workflows.publish(model, repo=repo, to_dir=to_dir, public=public, overwrite=overwrite)}")
+    place = workflows.publish(model, repo=repo, to_dir=to_dir, about=about, public=public, overwrite=overwrite)
+    print(f"Published to {place}")
 
 
 def export(model: Model, out: Annotated[Path, Option(help="A new .onnx file.")]) -> None:

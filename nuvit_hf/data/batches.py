@@ -1,6 +1,6 @@
 """Inputs decoded once into memory-mapped arrays, and served from there a whole batch at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -9,14 +9,19 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from nuvit_hf.data.augmentation import DRAWS, Augmentation
+from nuvit_hf.data.augmentation import DRAWS
 from nuvit_hf.data.examples import Arrays, Rows
 
 Batch = dict[str, torch.Tensor]
 
 
+def _count(arrays: Arrays) -> int:
+    """Return how many examples the arrays hold. A scan has several rows of pixel values."""
+    return len(arrays.get("slice_counts", next(iter(arrays.values()))))
+
+
 def spool(chunks: Iterable[Arrays], count: int, folder: Path, description: str) -> Arrays:
-    """Join chunks into arrays of `count` rows, backed by nameless files in `folder` that go when the arrays do."""
+    """Join chunks into arrays of `count` examples, backed by nameless files in `folder` that go when the arrays do."""
     with ExitStack() as stack, tqdm(total=count, desc=description, unit="", delay=1, leave=False) as progress:
         files, layouts = {}, {}
         for chunk in chunks:
@@ -26,30 +31,37 @@ def spool(chunks: Iterable[Arrays], count: int, folder: Path, description: str) 
                 # Written rather than mapped, so that a full disk is an error and not a crash.
                 files[name].write(np.ascontiguousarray(array).data)
                 files[name].flush()
-            progress.update(len(array))
+            progress.update(_count(chunk))
         return {
-            name: np.asarray(np.memmap(files[name], layout.dtype, "r", shape=(count, *layout.shape[1:])))
+            name: np.asarray(np.memmap(files[name], layout.dtype, "r")).reshape(-1, *layout.shape[1:])
             for name, layout in layouts.items()
         }
 
 
 def in_chunks(arrays: Arrays, size: int) -> Iterator[Arrays]:
-    """Yield the arrays `size` rows at a time."""
-    for start in range(0, len(next(iter(arrays.values()))), size):
-        yield {name: array[start : start + size] for name, array in arrays.items()}
+    """Yield the arrays `size` examples at a time."""
+    examples = BatchedArrays(arrays)
+    for start in range(0, len(examples), size):
+        yield examples.take(examples.rows[start : start + size])
 
 
 class BatchedArrays(torch.utils.data.Dataset):
     """A data set that hands a `DataLoader` finished batches from the arrays, or from some of their `rows`.
 
-    An example's augmentation depends only on the seed, the epoch and its row, so a resumed run repeats it exactly.
+    `augment` changes images according to `(B, DRAWS)` uniform numbers. An example's numbers depend only on the seed,
+    the epoch and its row, so a resumed run repeats them exactly.
     """
 
     def __init__(
-        self, arrays: Arrays, rows: Rows | None = None, augmentation: Augmentation | None = None, seed: int = 0
+        self,
+        arrays: Arrays,
+        rows: Rows | None = None,
+        augment: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
+        seed: int = 0,
     ) -> None:
-        self.arrays, self.augmentation, self.seed = arrays, augmentation, seed
-        self.rows = np.arange(len(next(iter(arrays.values())))) if rows is None else rows
+        self.arrays, self.augment, self.seed = arrays, augment, seed
+        self.rows = np.arange(_count(arrays)) if rows is None else rows
+        self._slice_ends = arrays["slice_counts"].cumsum() if "slice_counts" in arrays else None
         self.set_epoch(0)
 
     def __len__(self) -> int:
@@ -57,14 +69,23 @@ class BatchedArrays(torch.utils.data.Dataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Draw the epoch's augmentation."""
-        if self.augmentation is not None:
+        if self.augment is not None:
             self._draws = np.random.default_rng([self.seed, epoch]).random((len(self), DRAWS), np.float32)
+
+    def take(self, rows: Rows) -> Arrays:
+        """Copy out these examples, each scan with all of its slices."""
+        slices = rows
+        if self._slice_ends is not None:
+            counts = self.arrays["slice_counts"][rows]
+            slices = np.repeat(self._slice_ends[rows] - counts.cumsum(), counts) + np.arange(counts.sum())
+        return {name: array[slices if name == "pixel_values" else rows] for name, array in self.arrays.items()}
 
     def __getitems__(self, positions: Sequence[int]) -> Batch:
         index = np.asarray(positions)
-        batch = {name: torch.from_numpy(array[self.rows[index]]) for name, array in self.arrays.items()}
-        if self.augmentation is not None and "pixel_values" in batch:
-            batch["pixel_values"] = self.augmentation.apply(batch["pixel_values"], torch.from_numpy(self._draws[index]))
+        batch = {name: torch.from_numpy(array) for name, array in self.take(self.rows[index]).items()}
+        if self.augment is not None and "pixel_values" in batch:
+            draws = torch.from_numpy(self._draws[index]).repeat_interleave(batch.get("slice_counts", 1), 0)
+            batch["pixel_values"] = self.augment(batch["pixel_values"], draws)
         return batch
 
 

@@ -1,18 +1,29 @@
-"""Images sorted into a folder per class, with or without a folder per split above them."""
+"""Files sorted into a folder per class, with or without a folder per split above them."""
 
 import logging
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nuvit_hf.data.examples import Examples, abbreviate, encode_labels, natural_order
-from nuvit_hf.data.image_source import ImageSource
+from nuvit_hf.data.file_source import Entry, FileSource
 from nuvit_hf.data.splits import Splits, split_named
+from nuvit_hf.data.subjects import find_subjects
+from nuvit_hf.io.dicom_frames import is_dicom
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import IMAGE_SUFFIXES
+from nuvit_hf.io.items import kind_of_item
+from nuvit_hf.io.kspace import KSpaceOptions
+from nuvit_hf.io.patients import read_patient
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_PICTURE_SUFFIXES = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != ".npy")
+_PREVIEWS = 4
+KINDS_OF_ITEM = f"images ({' '.join(IMAGE_SUFFIXES)}), scans or k-space"
 RUN_RECORD = "run.json"
 logger = logging.getLogger(__name__)
 
@@ -22,9 +33,9 @@ def _is_data_folder(folder: Path) -> bool:
     return not (folder.name.startswith(".") or folder.name in _SYSTEM_FOLDERS or (folder / RUN_RECORD).exists())
 
 
-def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """List the files at any depth with one of these suffixes in any letter case, in natural order."""
-    found, visited = [], set()
+def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yield each data folder at any depth, with the names of its visible files."""
+    visited = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = [
@@ -32,29 +43,67 @@ def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
             for name in folders
             if _is_data_folder(Path(parent, name)) and os.path.realpath(Path(parent, name)) not in visited
         ]
-        found += [f"{parent}/{name}" for name in files if name.lower().endswith(suffixes) and not name.startswith(".")]
+        yield parent, [name for name in files if not name.startswith(".")]
+
+
+def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """List the files at any depth with one of these suffixes in any letter case, in natural order."""
+    found = [f"{parent}/{name}" for parent, files in _walk(folder) for name in files if name.lower().endswith(suffixes)]
     return [Path(name) for name in sorted(found, key=natural_order)]
+
+
+def find_items(folder: Path, options: KSpaceOptions) -> list[Path]:
+    """List the scans and k-space files at any depth or, if there are none, the images.
+
+    A folder of DICOM files is one scan. If they are of several patients, each file is.
+    """
+    trajectory = Path(options.get("trajectory") or "").resolve().with_suffix("")
+    images, mri = find_files(folder, IMAGE_SUFFIXES), []
+    for parent, files in _walk(folder):
+        paths = [Path(parent, name) for name in files if not name.lower().endswith(_PICTURE_SUFFIXES)]
+        slices = set(filter(is_dicom, paths))
+        mri += [Path(parent)] if len(set(map(read_patient, slices))) == 1 else slices
+        mri += [
+            path
+            for path in paths
+            if path not in slices
+            and path.suffix.lower() != ".hdr"  # found by its other half
+            and kind_of_item(path) != "image"
+            and path.resolve().with_suffix("") != trajectory
+        ]
+    # Beside scans, pictures are previews. Beside pictures, a few .mat or .h5 files are notes.
+    return sorted(mri, key=lambda path: natural_order(str(path))) if _PREVIEWS * len(mri) >= len(images) else images
 
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_dir() and _is_data_folder(path))
 
 
-def _read_classes(folder: Path, allow_empty: bool) -> Examples | None:
-    files = {path: find_files(path, IMAGE_SUFFIXES) for path in _subfolders(folder)}
+def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions) -> Examples | None:
+    files = {path: find_items(path, options) for path in _subfolders(folder)}
     for path in files:
         if not files[path] and not allow_empty:
-            raise InputError(
-                f"The class folder {path} holds no images ({' '.join(IMAGE_SUFFIXES)}). Add some, or remove it."
-            )
+            raise InputError(f"The class folder {path} holds no {KINDS_OF_ITEM}. Add some, or remove it.")
     paths = [path for members in files.values() for path in members]
     if not paths:
         return None
     labels, classes = encode_labels(np.repeat([path.name for path in files], [len(x) for x in files.values()]))
-    return Examples(ImageSource.from_files(paths), np.arange(len(paths)), labels, classes)
+    source = FileSource([Entry(path, options) for path in paths])
+    return Examples(source, np.arange(len(paths)), labels, classes)
 
 
-def read_class_folders(folder: Path) -> Splits:
+def _with_subjects(splits: Splits) -> Splits:
+    """Group the files of all splits at once, so that a subject has one name in all of them."""
+    sources: list[Any] = [examples.source for examples in splits.values()]
+    paths = [entry.path for source in sources for entry in source.entries]
+    subjects = find_subjects(paths, any(source.has_mri for source in sources))
+    if subjects is None:
+        return splits
+    parts = np.split(subjects, np.cumsum([len(source) for source in sources])[:-1])
+    return {name: replace(splits[name], groups=part) for name, part in zip(splits, parts, strict=True)}
+
+
+def read_class_folders(folder: Path, is_ungrouped: bool, options: KSpaceOptions) -> Splits:
     """Read `folder/CLASS/...` or `folder/SPLIT/CLASS/...`. A test folder without classes is left out."""
     named = [(split, path) for path in _subfolders(folder) if (split := split_named(path.name))]
     # Without folders below them, names such as "train" and "test_tube" are classes.
@@ -65,10 +114,11 @@ def read_class_folders(folder: Path) -> Splits:
     if folders and (others := [path.name for path in _subfolders(folder) if path not in folders.values()]):
         logger.warning("Leaving out the folders that are no labelled split: %s", abbreviate(others))
     folders = folders or {"train": folder}
-    splits = {split: _read_classes(path, allow_empty=split != "train") for split, path in folders.items()}
+    splits = {split: _read_classes(path, split != "train", options) for split, path in folders.items()}
     if not any(splits.values()):
         raise InputError(
             f"{folder} holds no parquet files and no class folders. Put each class's images in a folder named after "
             f"it, such as {folder / 'cat' / '001.png'}."
         )
-    return {split: examples for split, examples in splits.items() if examples}
+    found = {split: examples for split, examples in splits.items() if examples}
+    return found if is_ungrouped else _with_subjects(found)

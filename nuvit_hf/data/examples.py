@@ -22,7 +22,7 @@ MAX_CLASSES = 50_000
 class Survey(NamedTuple):
     """What a sample of the data looks like. `side` is the median side in pixels.
 
-    `kind` is "images", "particles", or "posed_particles" for particles with poses and CTFs.
+    `kind` is "images", "scans" for MRI data, "particles", or "posed_particles" for particles with poses and CTFs.
     """
 
     kind: str
@@ -30,6 +30,7 @@ class Survey(NamedTuple):
     num_channels: int
     value_scale: str
     is_complex: bool
+    num_slices: int = 1
 
 
 class Source(Protocol):

@@ -1,24 +1,21 @@
-"""Images, held by a `datasets.Dataset` as files or encoded bytes, as a `Source`."""
+"""What every `Source` of images shares, wherever they are kept."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import datasets
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
-from nuvit_hf.data.examples import Arrays, Rows, Survey, content_key, sample_rows
+from nuvit_hf.data.examples import Arrays, Rows, Survey, sample_rows
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.images import Picture, decode_image, read_image
+from nuvit_hf.io.images import Picture
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+from nuvit_hf.models.mri_images import bright_level
 from nuvit_hf.models.pixel_arrays import channels_first, is_8_bit
 
 T = TypeVar("T")
-_SAMPLE = 1000
-_CHUNK_ROWS = 256
 _CHUNK_VALUES = 2**22
 
 
@@ -39,48 +36,25 @@ def set_normalisation(processor: NUViTImageProcessor, batches: Iterable[torch.Te
     processor.image_std = [deviation] * processor.num_channels
 
 
-class ImageSource:
-    """Images in a column of `{"bytes", "path"}` cells. `origin` names the table in errors."""
+class ImageSource(ABC):
+    """Items that the processor takes."""
 
-    def __init__(self, table: datasets.Dataset, column: str, origin: str) -> None:
-        self._cells = table.select_columns(column).with_format("arrow")
-        self._origin = origin
+    chunk_rows, sample_size = 256, 1000
 
-    @classmethod
-    def from_files(cls, paths: Sequence[Path]) -> "ImageSource":
-        """List image files. None is opened yet."""
-        cells = [{"bytes": None, "path": str(path)} for path in paths]
-        return cls(datasets.Dataset.from_dict({"image": cells}), "image", "")
+    @abstractmethod
+    def names(self, rows: Iterable[int]) -> list[str]: ...
 
-    def __len__(self) -> int:
-        return len(self._cells)
+    @abstractmethod
+    def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Any]]:
+        """Yield each item's name and contents."""
 
-    def _fetch(self, rows: Rows) -> Iterator[dict[str, Any]]:
-        for start in range(0, len(rows), _CHUNK_ROWS):
-            cells = self._cells[rows[start : start + _CHUNK_ROWS].tolist()].column(0).to_pylist()
-            yield from (cell or {"bytes": b"", "path": None} for cell in cells)
-
-    def _name(self, row: int, cell: dict[str, Any]) -> str:
-        return f"{self._origin}, row {row}" if cell["bytes"] is not None else cell["path"]
-
-    def names(self, rows: Iterable[int]) -> list[str]:
-        index = np.fromiter(rows, np.int64)
-        return [self._name(row, cell) for row, cell in zip(index, self._fetch(index), strict=True)]
-
-    def _map(self, function: Callable[[Picture], T], rows: Rows) -> Iterator[T]:
-        """Apply a function to each decoded image, adding the image's name to its complaints."""
-        for row, cell in zip(rows, self._fetch(rows), strict=True):
-            name = self._name(row, cell)
-            image = read_image(Path(name)) if cell["bytes"] is None else decode_image(cell["bytes"], name)
+    def _map(self, function: Callable[[Any], T], rows: Rows, complex_images: bool) -> Iterator[T]:
+        """Apply a function to each item, adding the item's name to its complaints."""
+        for name, item in self._read(rows, complex_images):
             try:
-                yield function(image)
+                yield function(item)
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from error
-
-    def keys(self, rows: Rows) -> NDArray[np.uint64]:
-        cells = tqdm(self._fetch(rows), "Checking", len(rows), leave=False, unit="", delay=2)
-        contents = (Path(cell["path"]).read_bytes() if cell["bytes"] is None else cell["bytes"] for cell in cells)
-        return np.fromiter(map(content_key, contents), np.uint64)
 
     def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
         return iter(())
@@ -91,23 +65,36 @@ class ImageSource:
             is_colour = len(array) > 1 and bool((array != array[0]).any())
             return np.sqrt(array[0].size), is_colour, is_8_bit(array), array.dtype.kind == "c"
 
-        sides, colour, eight_bit, is_complex = zip(*self._map(look, sample_rows(rows, _SAMPLE)), strict=True)
+        looks = self._map(look, sample_rows(rows, self.sample_size), complex_images=True)
+        sides, colour, eight_bit, is_complex = zip(*looks, strict=True)
         scale = "8_bit" if any(eight_bit) else "as_stored"
         return Survey("images", round(np.median(sides)), 3 if any(colour) else 1, scale, any(is_complex))
 
-    def _prepared(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[torch.Tensor]:
-        step = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // (processor.num_channels * processor.size["height"] ** 2)))
+    def prepared(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[list[torch.Tensor]]:
+        """Yield each item's `(S, C, size, size)` slices, not yet normalised, a chunk of items at a time."""
+        step = max(1, min(self.chunk_rows, _CHUNK_VALUES // (processor.num_channels * processor.size["height"] ** 2)))
         for start in range(0, len(rows), step):
-            images = torch.stack(list(self._map(processor.prepare_image, rows[start : start + step])))
-            yield images.to(torch.complex64) if processor.full_turn else images
+            items = self._map(processor.prepare_slices, rows[start : start + step], processor.full_turn)
+            yield [slices.to(torch.complex64) if processor.full_turn else slices for slices in items]
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
-        set_normalisation(processor, self._prepared(sample_rows(rows, _SAMPLE), processor), self.names(rows[:1])[0])
+        levels: list[float] = []
+
+        def batches() -> Iterator[torch.Tensor]:
+            for items in self.prepared(sample_rows(rows, self.sample_size), processor):
+                levels.extend(bright_level(slices.abs().numpy()) for slices in items)
+                yield torch.cat(items)
+
+        set_normalisation(processor, batches(), self.names(rows[:1])[0])
+        processor.bright_level = round(float(np.median(levels)), 6) or 1.0  # for when it is given k-space or scans
 
     def inputs(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[Arrays]:
-        for images in self._prepared(rows, processor):
-            yield {"pixel_values": processor.normalize_images(images).numpy()}
+        for items in self.prepared(rows, processor):
+            yield self._inputs(items, processor)
+
+    def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> Arrays:
+        return {"pixel_values": processor.normalize_images(torch.cat(items)).numpy()}
 
     def pictures(self, rows: Rows, processor: NUViTImageProcessor) -> NDArray[np.float32]:
-        images = torch.cat(list(self._prepared(rows, processor)))
+        images = torch.stack([x[len(x) // 2] for items in self.prepared(rows, processor) for x in items])
         return (images.abs() if images.is_complex() else images).numpy()

@@ -1,61 +1,94 @@
 """What DATA means on the command line."""
 
-import re
 from itertools import groupby
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
-from nuvit_hf.data.class_folders import find_files, read_class_folders
+from nuvit_hf.data.class_folders import KINDS_OF_ITEM, find_files, find_items, read_class_folders
 from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.examples import Source
-from nuvit_hf.data.image_source import ImageSource
+from nuvit_hf.data.file_source import Entry, FileSource
+from nuvit_hf.data.file_tables import read_file_table, table_entries
 from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource, labelled_particles
 from nuvit_hf.data.splits import Splits
 from nuvit_hf.data.tables import read_hub, read_parquet
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.images import IMAGE_SUFFIXES
+from nuvit_hf.io.hub_names import is_hub_name
+from nuvit_hf.io.kspace import KSpaceOptions
+from nuvit_hf.io.label_tables import TABLE_SUFFIXES, read_table
+from nuvit_hf.io.oasis import holds_oasis, read_oasis
 from nuvit_hf.io.particle_files import holds_particles
 
+TABLE_NAME = "labels.csv"  # a folder that holds this stands for it
 
-def load_splits(data: str | Path, columns: ColumnChoice, **files: Unpack[ParticleFiles]) -> Splits:
-    """Open a Hub name, parquet files, class folders or particles. Data with no splits of its own is all "train"."""
-    path = Path(data)
+
+class FileOptions(ParticleFiles, KSpaceOptions, total=False):
+    """The options of `io.read_particles` and `io.kspace.read_kspace`."""
+
+
+def separate(files: FileOptions) -> tuple[ParticleFiles, KSpaceOptions]:
+    """Return the options that are given, for each of the two readers."""
+    if unknown := set(files) - set(FileOptions.__annotations__):
+        raise TypeError(f"{min(unknown)} is not an option. These are: {', '.join(FileOptions.__annotations__)}.")
+    parts: Any = [
+        {name: value for name, value in files.items() if name in kind.__annotations__ and value is not None}
+        for kind in (ParticleFiles, KSpaceOptions)
+    ]
+    return parts[0], parts[1]
+
+
+def _table_at(path: Path) -> Path | None:
+    table = path / TABLE_NAME if path.is_dir() else path
+    return table if table.is_file() and table.suffix.lower() in TABLE_SUFFIXES else None
+
+
+def load_splits(data: str | Path, columns: ColumnChoice, **files: Unpack[FileOptions]) -> Splits:
+    """Open labelled data of any kind. Data with no splits of its own is all "train"."""
+    path, (particle_files, options) = Path(data), separate(files)
+    if is_hub_name(data):
+        return read_hub(str(data), columns)
     if not path.exists():
-        if isinstance(data, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", data) and not path.parent.exists():
-            return read_hub(data, columns)
         raise InputError(f"{data}: there is no such file or folder. Check the path; a Hub name reads owner/name.")
+    if table := _table_at(path):
+        return read_file_table(read_table(table), table, columns, options)
     if holds_particles(path):
-        return {"train": labelled_particles(read_particles(path, **files), columns)}
+        return {"train": labelled_particles(read_particles(path, **particle_files), columns)}
     if path.is_file():
         if path.suffix.lower() != ".parquet":
             raise InputError(
-                f"{data} is not a data set. Give class folders, parquet files, a .star or .cs file, or a Hub name."
+                f"{data} is not a data set. Give class folders, a CSV or XLSX table of files, parquet files, "
+                "a .star or .cs file, or a Hub name."
             )
         return read_parquet(path.parent, [path], columns)
+    if holds_oasis(path):
+        return read_file_table(read_oasis(path), path, columns, options)
     if tables := find_files(path, (".parquet",)):
         return read_parquet(path, tables, columns)
     if columns.label or columns.group not in (None, "none"):
         raise InputError(f"{data} holds class folders, which have no columns. Drop --label-column and --group-by.")
-    return read_class_folders(path)
+    return read_class_folders(path, columns.is_ungrouped, options)
 
 
-def load_unlabelled(paths: list[Path], **files: Unpack[ParticleFiles]) -> list[Source]:
-    """Open particle files, image files, and the images below any other folders, in order."""
+def load_unlabelled(paths: list[Path], **files: Unpack[FileOptions]) -> list[Source]:
+    """Open particle files, single items, and the items in any tables and below any other folders, in order."""
     sources: list[Source] = []
+    particle_files, options = separate(files)
     for path in paths:
         if not path.exists():
             raise InputError(f"{path}: there is no such file or folder. Check the path.")
-    for are_particles, group in groupby(paths, holds_particles):
+    for are_particles, group in groupby(paths, lambda path: not _table_at(path) and holds_particles(path)):
         if are_particles:
-            sources += [ParticleSource(read_particles(path, **files)) for path in group]
+            sources += [ParticleSource(read_particles(path, **particle_files)) for path in group]
         else:
-            sources.append(ImageSource.from_files([image for path in group for image in _images_at(path)]))
+            sources.append(FileSource([entry for path in group for entry in _entries_at(path, options)]))
     return sources
 
 
-def _images_at(path: Path) -> list[Path]:
-    found = find_files(path, IMAGE_SUFFIXES) if path.is_dir() else [path]
+def _entries_at(path: Path, options: KSpaceOptions) -> list[Entry]:
+    if table := _table_at(path):
+        return table_entries(read_table(table), table, options)
+    found = find_items(path, options) if path.is_dir() else [path]
     if not found:
-        raise InputError(f"{path} holds no images ({' '.join(IMAGE_SUFFIXES)}). Give another folder.")
-    return found
+        raise InputError(f"{path} holds no {KINDS_OF_ITEM}. Give another folder.")
+    return [Entry(item, options) for item in found]

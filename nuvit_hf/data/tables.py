@@ -2,20 +2,54 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow.parquet
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
 
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.examples import Examples, abbreviate, encode_labels
+from nuvit_hf.data.column_choice import LABEL_COLUMNS, ColumnChoice
+from nuvit_hf.data.examples import Examples, Rows, abbreviate, content_key, encode_labels
 from nuvit_hf.data.image_source import ImageSource
 from nuvit_hf.data.splits import Splits, split_named
 from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.io.images import Picture, decode_image, read_image
 
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category")
 logger = logging.getLogger(__name__)
+
+
+class TableImages(ImageSource):
+    """Images in a column of `{"bytes", "path"}` cells. `origin` names the table in errors."""
+
+    def __init__(self, table: datasets.Dataset, column: str, origin: str) -> None:
+        self._cells = table.select_columns(column).with_format("arrow")
+        self._origin = origin
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def _fetch(self, rows: Rows) -> Iterator[tuple[str, bytes | None]]:
+        """Yield each image's name and bytes, or its path and None."""
+        for start in range(0, len(rows), self.chunk_rows):
+            chunk = rows[start : start + self.chunk_rows].tolist()
+            for row, cell in zip(chunk, self._cells[chunk].column(0).to_pylist(), strict=True):
+                data = cell["bytes"] if cell else b""
+                yield cell["path"] if data is None else f"{self._origin}, row {row}", data
+
+    def names(self, rows: Iterable[int]) -> list[str]:
+        return [name for name, _ in self._fetch(np.fromiter(rows, np.int64))]
+
+    def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Picture]]:
+        for name, data in self._fetch(rows):
+            yield name, read_image(Path(name)) if data is None else decode_image(data, name)
+
+    def keys(self, rows: Rows) -> NDArray[np.uint64]:
+        cells = tqdm(self._fetch(rows), "Checking", len(rows), leave=False, unit="", delay=2)
+        contents = (Path(name).read_bytes() if data is None else data for name, data in cells)
+        return np.fromiter(map(content_key, contents), np.uint64)
 
 
 def read_hub(name: str, columns: ColumnChoice) -> Splits:
@@ -67,10 +101,10 @@ def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Ex
     if not images:
         raise InputError(f"{origin} has no column of images. {listing} Cast one to datasets.Image().")
     class_labels = [name for name, feature in table.features.items() if isinstance(feature, datasets.ClassLabel)]
-    column, group_column = columns.find(table.column_names, [*_LABEL_COLUMNS, *class_labels], origin)
+    column, group_column = columns.find(table.column_names, [*LABEL_COLUMNS, *class_labels], origin)
 
     cells = table.with_format("arrow")
-    values, source = cells[column].to_pandas(), ImageSource(table, images[0], origin)
+    values, source = cells[column].to_pandas(), TableImages(table, images[0], origin)
     if pyarrow.types.is_nested(table.data.schema.field(column).type):
         raise InputError(f"{origin}: {column} holds lists, where one class a row is expected. Use --label-column.")
     blank = (values.isna() | (values.astype(str).str.strip() == "")).to_numpy()

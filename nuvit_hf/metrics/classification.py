@@ -1,12 +1,48 @@
-"""Scores of a classifier."""
+"""Scores of a classifier, and their uncertainty."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import datasets
 import evaluate
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.metrics import cohen_kappa_score, f1_score, recall_score
+
+Integers = NDArray[np.integer]
+FEWEST_GROUPS = 5  # that are worth resampling
+_GRADE_WORDS = (
+    "none|no|non|normal|healthy|control|absent",
+    "very ?mild|minimal|questionable",
+    "mild|low|early",
+    "moderate|medium|intermediate",
+    "severe|high|late|advanced",
+    "very ?severe|proliferative",
+)
+_ROMAN = ("0", "i", "ii", "iii", "iv", "v")
+_MOST_GRADES = 10
+_RESAMPLES = 1000
+_RESAMPLED_EXAMPLES = 2 * 10**7  # past this in all, as few as a fifth of the resamples are drawn
+
+
+def grade_ranks(classes: Sequence[str]) -> Integers | None:
+    """Return each class's place in their order, if they are 3 to 10 grades: numbers, or words such as "mild"."""
+
+    def number(name: str) -> float | None:
+        found = re.fullmatch(r"(?:(?:grade|stage|level|score|cdr|who) ?)*(-?\d+(?:\.\d+)?|[iv]+)(?: .*)?", name)
+        if found is None or (found[1].isalpha() and found[1] not in _ROMAN):
+            return None
+        return _ROMAN.index(found[1]) if found[1].isalpha() else float(found[1])
+
+    def word(name: str) -> float | None:
+        return next((n for n, words in enumerate(_GRADE_WORDS) if re.match(rf"({words})( |$|dement)", name)), None)
+
+    names = [re.sub(r"[\s_]+|(?<=\w)-", " ", name.lower()) for name in classes]
+    for grade in (number, word):
+        values: list[Any] = [grade(name) for name in names]
+        if 3 <= len(set(values)) == len(values) <= _MOST_GRADES and None not in values:
+            return np.argsort(values).argsort()
+    return None
 
 
 def top_classes(scores: NDArray[np.floating], count: int = 5) -> NDArray[np.int64]:
@@ -14,8 +50,31 @@ def top_classes(scores: NDArray[np.floating], count: int = 5) -> NDArray[np.int6
     return np.argsort(-scores, axis=1, kind="stable")[:, :count]
 
 
+def _scores(ranked: Integers, truth: Integers, ranks: Integers | None, weights: NDArray[Any]) -> dict[str, float]:
+    """Score examples that each count `weights` times. scikit-learn would be too slow to repeat a thousand times."""
+    best, weights = ranked[:, 0], weights / weights.sum()
+    count = max(best.max(), truth.max()) + 1
+    true, answered = np.bincount(truth, weights, count), np.bincount(best, weights, count)
+    hits, present, chance = np.bincount(truth, weights * (best == truth), count), true > 0, true @ answered
+    varied = present.sum() > 1  # with one class in the truth, no agreement is above chance
+    scores = {
+        "accuracy": hits.sum(),
+        "top5_accuracy": weights @ (ranked[:, :5] == truth[:, None]).any(1),
+        "balanced_accuracy": (hits[present] / true[present]).mean(),
+        "macro_f1": (2 * hits[present] / (true + answered)[present]).mean(),
+        "kappa": (hits.sum() - chance) / (1 - chance) if varied else 0,
+    }
+    if ranks is not None:
+        costs = (ranks[:count, None] - ranks[:count]) ** 2
+        scores["quadratic_kappa"] = 1 - weights @ costs[truth, best] / (true @ costs @ answered) if varied else 0
+    return {name: round(float(value), 12) for name, value in scores.items()}
+
+
 class ClassificationScores(evaluate.Metric):
-    """Takes `predictions`, each example's classes from best to worst, and `references`, its true class."""
+    """Takes `predictions`, each example's classes from best to worst, and `references`, its true class.
+
+    With `classes`, the names of ordered grades, it adds the quadratic weighted kappa.
+    """
 
     def __init__(self) -> None:
         super().__init__(keep_in_memory=True)
@@ -29,19 +88,24 @@ class ClassificationScores(evaluate.Metric):
             features=datasets.Features(predictions=datasets.List(number), references=number),
         )
 
-    def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
+    def _compute(self, predictions: Any, references: Any, classes: Sequence[str] = ()) -> dict[str, float]:
         ranked, truth = np.array(predictions[:]), np.array(references[:])
-        best, present = ranked[:, 0], np.unique(truth)
-        return {
-            "accuracy": float((best == truth).mean()),
-            "top5_accuracy": float((ranked[:, :5] == truth[:, None]).any(1).mean()),
-            "balanced_accuracy": float(recall_score(truth, best, labels=present, average="macro")),
-            "macro_f1": float(f1_score(truth, best, labels=present, average="macro")),
-            # With one class in the truth, no agreement is above chance.
-            "kappa": float(cohen_kappa_score(truth, best)) if len(present) > 1 else 0.0,
-        }
+        return _scores(ranked, truth, grade_ranks(classes), np.ones(len(truth)))
 
 
-def score_logits(logits: NDArray[np.floating], labels: NDArray[np.integer]) -> dict[str, float]:
+def score_logits(logits: NDArray[np.floating], labels: Integers, classes: Sequence[str] = ()) -> dict[str, float]:
     """Score `(N, classes)` logits against `(N,)` class numbers."""
-    return ClassificationScores().compute(predictions=top_classes(logits), references=labels)
+    return ClassificationScores().compute(predictions=top_classes(logits), references=labels, classes=classes)
+
+
+def score_intervals(
+    logits: NDArray[np.floating], labels: Integers, classes: Sequence[str], groups: NDArray[Any]
+) -> dict[str, list[float]]:
+    """Return the 95% percentile interval of each of `score_logits`, by resampling the `(N,)` groups whole."""
+    ranked, ranks, rng = top_classes(logits), grade_ranks(classes), np.random.default_rng(0)
+    names, members = np.unique(groups, return_inverse=True)
+    samples = []
+    for _ in range(int(np.clip(_RESAMPLED_EXAMPLES / len(labels), _RESAMPLES / 5, _RESAMPLES))):
+        drawn = np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))
+        samples.append(_scores(ranked, labels, ranks, drawn[members]))
+    return {name: np.percentile([x[name] for x in samples], [2.5, 97.5]).round(4).tolist() for name in samples[0]}

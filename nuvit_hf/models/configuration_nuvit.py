@@ -154,6 +154,12 @@ class NUViTConfig(PreTrainedConfig):
                 "Raise num_shells and num_angles, or lower num_scales and num_orientations."
             )
 
+    def resized(self, image_size: int) -> dict[str, int]:
+        """Return the settings with which trained weights read another size. Wave packets keep their grid's density."""
+        names = ("num_shells", "num_angles") if self.token_kind == "wave_packets" else ()
+        grid = {name: round(getattr(self, name) * image_size / self.image_size) for name in names}
+        return {"image_size": image_size, **grid}
+
     @property
     def grid(self) -> Grid:
         """Where the model samples the spectrum of an image that it is given."""

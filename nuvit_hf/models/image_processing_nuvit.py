@@ -11,6 +11,8 @@ from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 
 from .configuration_nuvit import NUViTConfig
 from .grids import Grid, check_grid
+from .mri_data import KSpace, Scan
+from .mri_images import PLANES, bright_level, pick_slices, reconstruct
 from .pixel_arrays import VALUE_SCALES, channels_first, full_scale
 from .remote_code import class_reference, save_code
 from .slice_tokens import NEEDS_POSES
@@ -26,7 +28,16 @@ _FROM_CONFIG = (
     "max_frequency",
     "full_turn",
 )
-_PER_CALL = ("num_shells", "num_angles", "image_mean", "image_std", "do_rescale", "do_normalize", "value_scale")
+_PER_CALL = (
+    "num_shells",
+    "num_angles",
+    "image_mean",
+    "image_std",
+    "do_rescale",
+    "do_normalize",
+    "value_scale",
+    "num_slices",
+)
 
 
 class NUViTImageProcessor(BaseImageProcessor):
@@ -38,6 +49,8 @@ class NUViTImageProcessor(BaseImageProcessor):
         value_scale: How stored values are rescaled; see `pixel_arrays.full_scale`.
         do_rescale, do_normalize: Turn those steps off for images that have had them.
         particle_calibration: For a model of cryo-EM particles, the field of view, sign and noise of its training data.
+        bright_level: What the brightest tissue of a `Scan` or `KSpace` is scaled to, in the units of `image_mean`.
+        num_slices, slice_plane, field_of_view_mm: How a scan is sliced; see `mri_images.pick_slices`.
 
     The other arguments are `NUViTConfig`'s.
     """
@@ -62,6 +75,10 @@ class NUViTImageProcessor(BaseImageProcessor):
         do_rescale: bool = True,
         do_normalize: bool = True,
         particle_calibration: dict[str, Any] | None = None,
+        bright_level: float = 1.0,
+        num_slices: int = 16,
+        slice_plane: str | None = None,
+        field_of_view_mm: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -81,6 +98,10 @@ class NUViTImageProcessor(BaseImageProcessor):
         self.do_rescale = do_rescale
         self.do_normalize = do_normalize
         self.particle_calibration = particle_calibration
+        self.bright_level = bright_level
+        self.num_slices = num_slices
+        self.slice_plane = slice_plane
+        self.field_of_view_mm = field_of_view_mm
         self._check()
 
     @classmethod
@@ -88,6 +109,11 @@ class NUViTImageProcessor(BaseImageProcessor):
         """Build the processor that feeds a model with this config. `kwargs` set the rest, such as `image_mean`."""
         shared = {name: getattr(config, name) for name in _FROM_CONFIG}
         return cls(**{"size": config.image_size, "nufft_backend": config.nufft_backend, **shared, **kwargs})
+
+    def for_config(self, config: NUViTConfig) -> "NUViTImageProcessor":
+        """Return a processor with this one's scaling of values, and the size and grid of another config."""
+        own = {name: value for name, value in self.to_dict().items() if name not in (*_FROM_CONFIG, "size")}
+        return self.from_config(config, **own)
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, with_code: bool = True, **kwargs: Any) -> Any:
         """Save as any processor does and, unless `with_code` is false, add the code that `trust_remote_code` loads."""
@@ -109,18 +135,32 @@ class NUViTImageProcessor(BaseImageProcessor):
             raise ValueError(f"size is {self.size}, but must be one number, or an equal height and width.")
         if self.value_scale not in VALUE_SCALES:
             raise ValueError(f"value_scale is {self.value_scale!r}, but must be one of {', '.join(VALUE_SCALES)}.")
+        if self.slice_plane not in (None, *PLANES):
+            raise ValueError(f"slice_plane is {self.slice_plane!r}, but must be one of {', '.join(PLANES)}.")
+        if self.num_slices < 1:
+            raise ValueError(f"num_slices is {self.num_slices}, but must be at least 1.")
 
-    def prepare_image(self, image: Any) -> torch.Tensor:
-        """Return one image as `(num_channels, size, size)`, rescaled but not yet normalised."""
+    def prepare_slices(self, item: Any) -> torch.Tensor:
+        """Return an image, a `Scan` or `KSpace` as `(S, num_channels, size, size)`, rescaled but not yet normalised."""
         if self.token_kind == "slices":
             raise ValueError(NEEDS_POSES)
+        if not isinstance(item, Scan | KSpace):
+            return self._conform(self._rescaled(item)[None])
+        scan = reconstruct(item) if isinstance(item, KSpace) else item
+        slices = self._conform(pick_slices(scan, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None])
+        return slices * (self.bright_level / bright_level(slices.numpy()))
+
+    def _conform(self, images: torch.Tensor) -> torch.Tensor:
+        return conform(images, self.num_channels, self.size["height"], self.resampling)
+
+    def _rescaled(self, image: Any) -> torch.Tensor:
         array = channels_first(image, self.num_channels)
         if array.dtype.kind in "fc" and not np.isfinite(array).all():
             raise ValueError("The image has NaN or infinite pixels. Replace them, for example with numpy.nan_to_num.")
         values = array.astype(np.complex64 if array.dtype.kind == "c" else np.float32, order="C")
         if self.do_rescale:
             values /= full_scale(array, self.value_scale)
-        return conform(torch.from_numpy(values)[None], self.num_channels, self.size["height"], self.resampling)[0]
+        return torch.from_numpy(values)
 
     def normalize_images(self, images: torch.Tensor) -> torch.Tensor:
         """Normalise `(B, num_channels, H, W)` prepared images. The model takes the result as `pixel_values` too."""
@@ -132,11 +172,14 @@ class NUViTImageProcessor(BaseImageProcessor):
     def preprocess(self, images: Any, return_tensors: str | None = None, **overrides: Any) -> BatchFeature:
         """Process a PIL image, array or tensor, a list of them, or a batch of shape `(B, C, H, W)` or `(B, H, W, C)`.
 
+        A `Scan` or `KSpace` counts as one image, and gives a row of `pixel_values` for each of its slices.
+
         Args:
             overrides: Settings for this call alone. `num_shells` and `num_angles` choose another grid resolution.
         Returns:
             `pixel_values` of shape `(B, C, shells, angles, 2)`, and `grid`, `(B, 4)`, which the model checks.
             For pixel tokens, `pixel_values` alone, of shape `(B, C, size, size)`.
+            With MRI data also `slice_counts`, `(B,)`, by which the model pools those rows.
         """
         if unknown := sorted(set(overrides) - set(_PER_CALL)):
             raise ValueError(f"{', '.join(unknown)} cannot be set for one call. These can: {', '.join(_PER_CALL)}.")
@@ -145,10 +188,12 @@ class NUViTImageProcessor(BaseImageProcessor):
         processor._check()
         if not isinstance(images, list | tuple) and getattr(images, "ndim", 0) != 4:
             images = [images]
-        prepared = [processor.prepare_image(image) for image in images]
-        batch = processor.normalize_images(torch.stack(prepared))
+        prepared = [processor.prepare_slices(image) for image in images]
+        batch = processor.normalize_images(torch.cat(prepared))
         data = {"pixel_values": batch}
+        if any(isinstance(image, Scan | KSpace) for image in images):
+            data["slice_counts"] = torch.tensor([len(slices) for slices in prepared])
         if self.token_kind != "pixels":
             data["pixel_values"] = sample_spectrum(batch, processor.grid, self.nufft_backend)
-            data["grid"] = torch.tensor(processor.grid.descriptor()).repeat(len(batch), 1)
+            data["grid"] = torch.tensor(processor.grid.descriptor()).repeat(len(prepared), 1)
         return BatchFeature(data, tensor_type=return_tensors)

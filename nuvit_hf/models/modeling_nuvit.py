@@ -87,6 +87,7 @@ class NUViTModel(NUViTPreTrainedModel):
         ctf: torch.Tensor | None = None,
         rotations: torch.Tensor | None = None,
         slice_features: torch.Tensor | None = None,
+        slice_counts: torch.Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         **kwargs: Any,
@@ -99,6 +100,8 @@ class NUViTModel(NUViTPreTrainedModel):
             grid: The processor's `(B, 4)` description of its grid, checked when given.
             spectra, ctf, rotations: For slice tokens, in place of `pixel_values`: the fields of a `ParticleBatch`.
             slice_features: Or what `SliceTokens.features` makes of those, where that is already at hand.
+            slice_counts: For MRI scans, `(N,)` counts of the rows of `pixel_values` that belong to each.
+                `pooler_output` is then the mean over a scan's rows, `(N, hidden)`.
         """
         keep_weights = self.config.output_attentions if output_attentions is None else output_attentions
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
@@ -114,9 +117,14 @@ class NUViTModel(NUViTPreTrainedModel):
             if keep_weights:
                 attentions.append(weights)
         normalised = self.layernorm(tokens)
+        pooled = normalised[:, 0] if self.config.pooling == "cls" else normalised.mean(1)
+        if slice_counts is not None:
+            scans = torch.repeat_interleave(slice_counts, output_size=len(pooled))
+            sums = pooled.new_zeros(len(slice_counts), pooled.shape[1]).index_add(0, scans, pooled)
+            pooled = sums / slice_counts[:, None]
         return BaseModelOutputWithPooling(
             last_hidden_state=normalised,
-            pooler_output=normalised[:, 0] if self.config.pooling == "cls" else normalised.mean(1),
+            pooler_output=pooled,
             hidden_states=(*states, tokens) if keep_states else None,
             attentions=tuple(attentions) if keep_weights else None,
         )
@@ -144,6 +152,7 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
         ctf: torch.Tensor | None = None,
         rotations: torch.Tensor | None = None,
         slice_features: torch.Tensor | None = None,
+        slice_counts: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
         """Classify a batch; the inputs are those of `NUViTModel.forward`.
@@ -152,7 +161,9 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
             labels: `(B,)` class numbers, `(B, num_labels)` floats for several labels at once, or regression targets.
                 `config.problem_type` chooses the loss; left unset, it follows from the labels, as in ViT.
         """
-        outputs = self.nuvit(pixel_values, grid, spectra, ctf, rotations, slice_features, return_dict=True, **kwargs)
+        outputs = self.nuvit(
+            pixel_values, grid, spectra, ctf, rotations, slice_features, slice_counts, return_dict=True, **kwargs
+        )
         logits = self.classifier(outputs.pooler_output)
         return ImageClassifierOutput(
             loss=None if labels is None else self.loss_function(labels, logits, self.config),

@@ -9,10 +9,12 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from nuvit_hf.data.examples import Examples
+from nuvit_hf.data.examples import Examples, Rows, Source
+from nuvit_hf.data.file_source import FileSource
+from nuvit_hf.metrics.classification import FEWEST_GROUPS
 from nuvit_hf.models.grids import Grid
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
-from nuvit_hf.report.page import Section, plot_style, provenance, render_page, score_table
+from nuvit_hf.report.page import Section, plot_style, provenance, render_page
 from nuvit_hf.report.plots import gallery, show_image, show_spectrum, training_curves
 
 _MISTAKES = 12
@@ -58,6 +60,34 @@ def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
     return figure
 
 
+def _references(source: Source, rows: Rows) -> list[str]:
+    """Identify examples without saying where the data is kept or, since a scan's path may name its patient, whose."""
+    if isinstance(source, FileSource) and source.has_mri:
+        listings = (source.entries[row].listed_in.rpartition(", ")[2] for row in rows)
+        return [listing or f"scan {row + 1} of its split" for row, listing in zip(rows, listings, strict=True)]
+    return [str(PurePath(*PurePath(name).parts[-2:])) for name in source.names(rows)]
+
+
+def _scores(record: dict[str, Any], class_count: int) -> Section:
+    counts = ", ".join(f"{split['count']:,} {name}" for name, split in record["data"].items())
+    text = f"{counts} examples in {class_count} classes. In brackets are 95% bootstrap intervals."
+    for name, intervals in record["intervals"].items():
+        if (groups := intervals["groups"] or 0) >= FEWEST_GROUPS:
+            text += f" Those of the {name} split are over its {groups:,} subjects or groups."
+        elif groups:
+            text += (
+                f" The {name} split has only {groups} group(s), so its intervals are over examples, and too narrow if "
+                "several come from one subject."
+            )
+
+    def cell(split: str, metric: str) -> str:
+        low, high = record["intervals"][split]["scores"][metric]
+        return f"{record['results'][split][metric]:.4f} ({low:.3f} to {high:.3f})"
+
+    splits, metrics = record["results"], record["results"]["validation"]
+    return Section("Scores", text, [["", *splits], *([x, *(cell(split, x) for split in splits)] for x in metrics)])
+
+
 def _mistakes(examples: Examples, logits: NDArray[np.float32], processor: NUViTImageProcessor) -> Section:
     title, answers, confidence = "Worst mistakes", logits.argmax(1), softmax(logits, axis=1).max(1)
     wrong = np.flatnonzero(answers != examples.labels)
@@ -65,11 +95,10 @@ def _mistakes(examples: Examples, logits: NDArray[np.float32], processor: NUViTI
     if not len(worst):
         return Section(title, "The model made no mistake on the validation split.")
     rows: list[list[Any]] = [
-        # The last parts of a path identify a file without saying where the data is kept.
-        [n, PurePath(*PurePath(name).parts[-2:]), examples.classes[true], examples.classes[answer], f"{sure:.0%}"]
+        [n, name, examples.classes[true], examples.classes[answer], f"{sure:.0%}"]
         for n, (name, true, answer, sure) in enumerate(
             zip(
-                examples.source.names(examples.rows[worst]),
+                _references(examples.source, examples.rows[worst]),
                 examples.labels[worst],
                 answers[worst],
                 confidence[worst],
@@ -92,10 +121,9 @@ def classification_report(
     name: str, record: dict[str, Any], validation: Examples, logits: NDArray[np.float32], processor: NUViTImageProcessor
 ) -> str:
     """Return the HTML for a finished run's record and its `(N, classes)` logits on the validation split."""
-    counts = ", ".join(f"{split['count']:,} {split_name}" for split_name, split in record["data"].items())
     confusion = confusion_figure(validation.labels, logits.argmax(1), validation.classes)
     sections = [
-        Section("Scores", f"{counts} examples in {len(validation.classes)} classes.", score_table(record["results"])),
+        _scores(record, len(validation.classes)),
         Section("Training curves", figure=training_curves(record["history"])),
         Section("Confusion matrix", "On the validation split.", figure=confusion),
         _mistakes(validation, logits, processor),

@@ -1,48 +1,98 @@
 """A model's card for the Hub, made from its run's record."""
 
 import json
+import re
 from typing import Any
 
 import jinja2
+import yaml
 from huggingface_hub import EvalResult, ModelCardData
+from pydantic import BaseModel, ConfigDict
 
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 
+_REGISTERING = "import nuvit_hf  # holds the model's code\n"
 
-def model_card(name: str, config: NUViTConfig, parameters: int, record: dict[str, Any] | None) -> str:
+
+class About(BaseModel):
+    """What a card says that a run cannot know.
+
+    Attributes:
+        dataset: The data's Hub name, or a short name for it.
+        summary, data, use, limits: Paragraphs of Markdown. `data` is the place for credit.
+        results: Scores by split, in place of the run's own.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    license: str | None = None
+    dataset: str | None = None
+    summary: str = ""
+    data: str = ""
+    use: str = ""
+    limits: str = ""
+    results: dict[str, dict[str, float]] | None = None
+
+
+def _compute(record: dict[str, Any]) -> str:
+    last = record["history"][-1]
+    if "core_seconds" not in last:
+        return record["hardware"]
+    seconds, unit = (last["core_seconds"], "core-") if "core(s)" in record["hardware"] else (last["seconds"], "")
+    amount = f"{seconds / 3600:.1f} {unit}hours" if seconds > 3600 else f"{seconds / 60:.1f} {unit}minutes"
+    return f"{amount} of training steps, on {record['hardware']}"
+
+
+def model_card(
+    name: str, config: NUViTConfig, parameters: int, record: dict[str, Any] | None, about: About, with_code: bool
+) -> str:
     """Return a README with Hub metadata. `name` is what its snippet loads; a model that no run made has no record."""
     is_classifier = config.architectures == ["NUViTForImageClassification"]
-    takes_images = is_classifier and config.token_kind != "slices"
-    hub_data = record and record.get("hub_data")
+    takes_particles = config.token_kind == "slices" or bool(config.map_layout)
+    dataset = about.dataset or (record and record.get("hub_data"))
+    scores = about.results or (record["results"] if record and is_classifier else {})
     results = [
         EvalResult(
-            task_type="image-classification",
-            dataset_type=hub_data or "private",
-            dataset_name=hub_data or "The authors' own data",
+            task_type="image-classification" if is_classifier else "feature-extraction",
+            dataset_type=dataset or "private",
+            dataset_name=dataset or "The authors' own data",
             dataset_split=split,
             metric_type=metric,
             metric_value=round(value, 4),
         )
-        for split, scores in (record["results"] if record and is_classifier else {}).items()
-        for metric, value in scores.items()
+        for split, row in scores.items()
+        for metric, value in row.items()
     ]
     metadata = ModelCardData(
         library_name="transformers",
-        pipeline_tag="image-classification" if takes_images else None,
-        tags=["nuvit", "custom_code", *([] if takes_images else ["cryo-em"])],
-        datasets=hub_data,
+        license=about.license,
+        pipeline_tag="image-classification" if is_classifier and not takes_particles else None,
+        tags=["nuvit", "custom_code", *(["cryo-em"] if takes_particles else [])],
+        datasets=[dataset] if dataset and "/" in dataset else None,
         model_name=name.rpartition("/")[2],
         eval_results=results or None,
     )
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("nuvit_hf.report", "."), trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("nuvit_hf.report", "."), trim_blocks=True, keep_trailing_newline=True
+    )
     return environment.get_template("model_card.md.jinja").render(
         metadata=metadata.to_yaml(),
-        name=json.dumps(name),
+        checkpoint=f"checkpoint = {json.dumps(name)}",
+        registering="" if with_code else _REGISTERING,
         config=config,
         parameters=parameters,
-        record=record,
-        results=results,
+        about=about,
+        dataset=dataset,
+        scores=scores,
+        metrics=list(dict.fromkeys(metric for row in scores.values() for metric in row)),
         is_classifier=is_classifier,
-        takes_images=takes_images,
-        recipe=record and json.dumps(record["recipe"], indent=2),
+        takes_particles=takes_particles,
+        compute=record and _compute(record),
+        recipe=record and yaml.safe_dump(record["recipe"], sort_keys=False),
     )
+
+
+def moved_card(card: str, name: str) -> str:
+    """Point a card's snippet at `name`, where the model's code lies beside its weights."""
+    line = f"checkpoint = {json.dumps(name)}"
+    return re.sub(r'^checkpoint = ".*"$', lambda _: line, card.replace(_REGISTERING, ""), flags=re.MULTILINE)

@@ -37,12 +37,6 @@ def plot_style() -> Iterator[None]:
         yield
 
 
-def score_table(results: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
-    """Lay out scores with a row per split."""
-    names = list(next(iter(results.values())))
-    return [["split", *names], *([split, *(f"{row[name]:.4f}" for name in names)] for split, row in results.items())]
-
-
 def provenance(record: Mapping[str, Any]) -> list[Section]:
     """Return the sections that say how a run was made."""
     return [

@@ -59,7 +59,7 @@ def schedule(count: int, examples_seen: int, max_epochs: int, max_batch: int, de
 
 def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
     """Return the recipe for `count` training images, built around the model settings that are already `chosen`."""
-    side = chosen.get("image_size", survey.side)
+    side, slices = chosen.get("image_size", survey.side), survey.num_slices
     row = next(row for row in (_CPU if device.type == "cpu" else _GPU) if side <= row.max_side)
     model: Settings = {
         "image_size": row.image_size,
@@ -87,20 +87,22 @@ def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Set
         "model": model | derived,
         # No mirroring: it would erase any class that differs from another by its handedness.
         "augmentation": {"shift": 1 / 16},
-        "training": schedule(count, row.examples_seen, row.max_epochs, row.max_batch, device)
-        | {"label_smoothing": 0.1},
+        "training": schedule(
+            count, row.examples_seen // slices, row.max_epochs, max(4, row.max_batch // slices), device
+        )
+        | {"label_smoothing": 0.1, "class_balance": 1.0},
     }
 
 
 def classification_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
     """Return the recipe for any kind of labelled data. Particles get slice tokens if they have poses."""
-    if survey.kind == "images":
+    if survey.kind in ("images", "scans"):
         return image_defaults(survey, count, device, chosen)
     if chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spectral") == "slices":
         model = {"token_kind": "slices", "image_size": min(survey.side, 48 if device.type == "cpu" else 64)}
         model |= {"num_volumes": 48, "num_rings": 3, "num_wedges": 2}
         model |= encoder_settings(chosen.get("hidden_size", 64), 2) | {"pooling": "cls"}
-        training = schedule(count, 300_000, 20, 256, device)
+        training = schedule(count, 300_000, 20, 256, device) | {"class_balance": 1.0}
         return {"model": model, "training": training}
     paper = {"token_kind": "spectral", "resampling": "fourier", "image_size": min(survey.side, 64)}
     recipe = image_defaults(survey, count, device, paper | chosen)

@@ -8,6 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
@@ -17,12 +21,13 @@ from nuvit_hf.data.batches import BatchedArrays, keep_batch
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
-from nuvit_hf.train.recipe import Recipe
+from nuvit_hf.train.recipe import Recipe, Schedule
 from nuvit_hf.train.run_folder import CHECKPOINTS
 
 _COMPLETE = "complete"
 _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10
+_LARGEST_WEIGHT = 20  # beyond this, a class of one or two examples would steer the whole run
 _CLOCKS = {"seconds": time.monotonic, "core_seconds": time.process_time}
 logger = logging.getLogger(__name__)
 
@@ -76,6 +81,22 @@ def _last_checkpoint(folder: Path) -> Path | None:
     return whole[max(whole)]
 
 
+def _classification_loss(labels: NDArray[np.int64], schedule: Schedule) -> Callable[..., torch.Tensor]:
+    """Return smoothed cross-entropy, weighted for the training `labels`' imbalance so that the mean weight is 1.
+
+    torch's own class weights would weight the smoothing too, which makes a rare class the answer to everything.
+    """
+    counts = torch.from_numpy(np.bincount(labels)).float()
+    weights = (counts.max() / counts).pow(schedule.class_balance).clamp(max=_LARGEST_WEIGHT)
+    weights *= counts.sum() / (weights @ counts)
+
+    def loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: object = None) -> torch.Tensor:
+        each = cross_entropy(outputs.logits.float(), labels, reduction="none", label_smoothing=schedule.label_smoothing)
+        return (each * weights.to(labels.device)[labels]).mean()
+
+    return loss
+
+
 def fit(
     model: PreTrainedModel,
     train_set: BatchedArrays,
@@ -94,7 +115,6 @@ def fit(
         max_steps=steps,
         per_device_train_batch_size=schedule.batch_size,
         per_device_eval_batch_size=schedule.batch_size,
-        label_smoothing_factor=schedule.label_smoothing,
         bf16=schedule.precision == "bfloat16",
         use_cpu=device.type == "cpu",
         seed=recipe.seed,
@@ -112,12 +132,14 @@ def fit(
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would multiply the recipe's batch size
     optimizer, monitor = make_optimizer(model.to(arguments.device), schedule), _Monitor(train_set)
+    labels = train_set.arrays.get("labels")
     trainer = Trainer(
         model,
         arguments,
         data_collator=keep_batch,
         train_dataset=train_set,
         eval_dataset=validation_set,
+        compute_loss_func=None if labels is None else _classification_loss(labels[train_set.rows], schedule),
         compute_metrics=score,
         callbacks=[monitor],
         optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),

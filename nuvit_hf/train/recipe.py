@@ -1,22 +1,20 @@
 """A recipe: everything that decides a run's result, apart from the data."""
 
-import difflib
 import inspect
-from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import yaml
 from huggingface_hub.errors import StrictDataclassError
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
-from ruamel.yaml import YAML, YAMLError
 
 from nuvit_hf.data.augmentation import Augmentation
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.train.settings_files import SettingsSource, origin_of, read_settings, unknown_key
 
 Settings = dict[str, Any]
-RecipeSource = str | Path | Mapping[str, Any] | None
+RecipeSource = SettingsSource
+_UNNAMED = "The recipe"
 _SET_BY_TRAINING = ("num_voxels", "volume_grid_size", "num_prototypes", "map_layout")
 MODEL_SETTINGS = {
     name: kind for name, kind in inspect.get_annotations(NUViTConfig).items() if name not in _SET_BY_TRAINING
@@ -39,6 +37,9 @@ class DataOptions(SplitOptions):
     label_column: str | None = None
     group_by: str | None = None
     value_scale: Literal["8_bit", "as_stored"] | None = None
+    num_slices: int = Field(default=16, ge=1, le=1024)
+    slice_plane: Literal["axial", "coronal", "sagittal"] | None = None
+    field_of_view_mm: float | None = Field(default=None, gt=0, le=2000)
 
 
 class ParticleOptions(SplitOptions):
@@ -60,7 +61,10 @@ class MapOptions(_Section):
 
 
 class Schedule(_Section):
-    """How the weights are fitted. `batch_size` is the total over all processes."""
+    """How the weights are fitted. `batch_size` is the total over all processes.
+
+    An example's weight in the loss is its class's count to the power of minus `class_balance`.
+    """
 
     epochs: float = Field(default=1, gt=0)
     batch_size: int = Field(default=64, ge=1)
@@ -70,6 +74,7 @@ class Schedule(_Section):
     warmup_fraction: float = Field(default=0.03, ge=0, le=1)
     decay_fraction: float = Field(default=0.7, ge=0, le=1)
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
+    class_balance: float = Field(default=0.0, ge=0, le=1)
     precision: Literal["float32", "bfloat16"] = "float32"
 
 
@@ -86,7 +91,7 @@ class Recipe(_Section):
         typed = {}
         for name, value in settings.items():
             if name not in MODEL_SETTINGS:
-                raise ValueError(_unknown(name, MODEL_SETTINGS))
+                raise ValueError(unknown_key(name, MODEL_SETTINGS))
             try:
                 typed[name] = TypeAdapter(MODEL_SETTINGS[name]).validate_python(value)
             except ValidationError as error:
@@ -104,7 +109,7 @@ class Recipe(_Section):
         try:
             return NUViTConfig(**self.model, **extra)
         except (ValueError, StrictDataclassError) as error:
-            raise InputError(f"{_name(origin)}, model: {' '.join(str(error).split())}") from error
+            raise InputError(f"{origin_of(origin, _UNNAMED)}, model: {' '.join(str(error).split())}") from error
 
     def as_yaml(self, compact: bool = False) -> str:
         """Return text that `read_recipe` reads back, with a line for each key or, if `compact`, fewer."""
@@ -124,40 +129,7 @@ class ReconstructionRecipe(Recipe):
 Kind = TypeVar("Kind", bound=Recipe)
 
 
-def _name(recipe: RecipeSource) -> str:
-    return str(recipe) if isinstance(recipe, str | Path) else "The recipe"
-
-
-def _unknown(key: object, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(key).lower(), list(known), 1)
-    return f"{key} is not a known key. " + (f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(known)}")
-
-
 def read_recipe(recipe: RecipeSource, kind: type[Kind], **overrides: Any) -> Kind:
     """Check a YAML file, or the same settings as a mapping. `overrides` that are not None replace its own."""
-    if any(value is not None for value in overrides.values()):
-        return read_recipe(overrides, kind).over(read_recipe(recipe, kind).model_dump(exclude_unset=True))
-    origin, settings = _name(recipe), recipe
-    if isinstance(recipe, str | Path):
-        try:
-            settings = YAML(typ="safe", pure=True).load(
-                Path(recipe).read_bytes()
-            )  # unlike PyYAML, it refuses a repeated key
-        except (OSError, YAMLError) as error:
-            raise InputError(
-                f"{origin} cannot be read as YAML ({' '.join(str(error).partition('To suppress')[0].split())}). "
-                "Correct it."
-            ) from error
-    if not isinstance(settings, Mapping | None):
-        raise InputError(f"{origin} must hold 'key: value' lines, under {', '.join(kind.model_fields)}.")
-    try:
-        return kind.model_validate({key: value for key, value in (settings or {}).items() if value is not None})
-    except ValidationError as error:
-        first = error.errors()[0]
-        *sections, key = map(str, first["loc"])
-        if first["type"] == "extra_forbidden":
-            owner = type(getattr(kind(), sections[0])) if sections else kind
-            where, problem = sections, _unknown(key, owner.model_fields)
-        else:
-            where, problem = [*sections, key], first["msg"].removeprefix("Value error, ")
-        raise InputError(f"{', '.join([origin, *where])}: {problem}") from error
+    said = read_settings(recipe, kind, _UNNAMED)
+    return read_settings(overrides, kind, _UNNAMED).over(said.model_dump(exclude_unset=True))

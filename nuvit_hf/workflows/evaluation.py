@@ -7,8 +7,7 @@ import numpy as np
 
 from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.examples import Examples
-from nuvit_hf.data.loading import load_splits
-from nuvit_hf.data.particle_source import ParticleFiles
+from nuvit_hf.data.loading import FileOptions, load_splits, separate
 from nuvit_hf.data.splits import Splits
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.metrics.classification import score_logits
@@ -26,7 +25,7 @@ def evaluate(
     *,
     label_column: str | None = None,
     true_volumes: str | Path | None = None,
-    **files: Unpack[ParticleFiles],
+    **files: Unpack[FileOptions],
 ) -> dict[str, Any]:
     """Score a model on the data's test split, matching classes by name.
 
@@ -38,14 +37,15 @@ def evaluate(
         true_volumes: For simulated particles, the folder of their classes' maps. Adds "ceiling_accuracy" and
             "ceiling_top5_accuracy", the scores of a matched filter that is given those maps. A reconstruction
             needs it, and gets the scores of `score_reconstruction`.
-        files: For particles, the options of `io.read_particles`.
+        files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
-        "split", "count", "accuracy", "top5_accuracy", "balanced_accuracy", "macro_f1" and "kappa".
+        "split", "count", "accuracy", "top5_accuracy", "balanced_accuracy", "macro_f1" and "kappa"; for ordered grades,
+        "quadratic_kappa" too.
     """
     if load_config(model).map_layout:
         if true_volumes is None:
             raise InputError(f"{model} is a reconstruction, which is scored against true maps. Give --true-volumes.")
-        return score_reconstruction(model, data, Path(true_volumes), label_column, **files)
+        return score_reconstruction(model, data, Path(true_volumes), label_column, **separate(files)[0])
     classifier, processor = load_model(model, NUViTForImageClassification)
     if classifier.config.problem_type not in (None, "single_label_classification") or classifier.num_labels < 2:
         raise InputError(f"{model} does not pick one class of several, which is what evaluate scores. Use predict.")
@@ -57,7 +57,8 @@ def evaluate(
     examples = examples.relabel(class_names(classifier.config), str(model))
     ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes))
     logits = classify(classifier, processor, examples.source, examples.rows)
-    return {"split": name, "count": len(examples), **score_logits(logits, examples.labels), **ceiling}
+    scores = score_logits(logits, examples.labels, examples.classes)
+    return {"split": name, "count": len(examples), **scores, **ceiling}
 
 
 def _unseen_split(splits: Splits, model: Path) -> tuple[str, Examples]:

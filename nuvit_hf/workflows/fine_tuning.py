@@ -23,13 +23,10 @@ class Pretrained:
             )
 
     def settings(self, chosen: Settings) -> Settings:
-        """Return its model settings under those `chosen`. Wave packets keep their grid's density at a new size."""
+        """Return its model settings under those `chosen`."""
         config = self.model.config
         settings = {name: getattr(config, name) for name in MODEL_SETTINGS}
-        if config.token_kind == "wave_packets":
-            growth = chosen.get("image_size", config.image_size) / config.image_size
-            settings |= {name: round(settings[name] * growth) for name in ("num_shells", "num_angles")}
-        return settings | chosen
+        return settings | config.resized(chosen.get("image_size", config.image_size)) | chosen
 
     def fingerprint(self) -> str:
         """Identify the weights."""

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from nuvit_hf.data.examples import Arrays, Rows, Source
 from nuvit_hf.data.particle_source import ParticleSource
 from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.io.hub_names import is_hub_name
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
@@ -33,8 +34,7 @@ def load_config(model: str | Path) -> NUViTConfig:
     if record is not None and "results" not in record:
         raise InputError(f"{model} is a run that has not finished. Repeat its command to resume it.")
     fix = "Give a run folder, a folder from save_pretrained, or a Hub name."
-    is_local = isinstance(model, Path) or folder.exists() or len(folder.parts) != 2 or folder.parent.exists()
-    if is_local and not (folder / "config.json").is_file():
+    if not is_hub_name(model) and not (folder / "config.json").is_file():
         raise InputError(f"{model} is not a model: there is no {folder / 'config.json'}. {fix}")
     try:
         settings, _ = PreTrainedConfig.get_config_dict(model)

@@ -7,26 +7,29 @@ from typing import Unpack
 import numpy as np
 from matplotlib.figure import Figure
 
-from nuvit_hf.data.particle_source import ParticleFiles
+from nuvit_hf.data.loading import FileOptions, separate
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
 from nuvit_hf.io.images import read_image
+from nuvit_hf.io.items import kind_of_item
 from nuvit_hf.io.maps import read_map
 from nuvit_hf.io.mrc import open_mrc
 from nuvit_hf.io.particle_files import holds_particles
+from nuvit_hf.io.scans import holds_scan
 from nuvit_hf.models.pixel_arrays import channels_first
 from nuvit_hf.report.inspection import image_figure, map_figure
 from nuvit_hf.report.page import plot_style
+from nuvit_hf.workflows.mri_inspection import inspect_kspace, inspect_scan
 from nuvit_hf.workflows.particle_inspection import Findings, inspect_particles
 
 
 @plot_style()
-def inspect(file: str | Path, out: str | Path | None = None, **files: Unpack[ParticleFiles]) -> tuple[Findings, Path]:
-    """Describe a particle file, a map or an image, and draw it.
+def inspect(file: str | Path, out: str | Path | None = None, **files: Unpack[FileOptions]) -> tuple[Findings, Path]:
+    """Describe a particle file, a map, an image, a scan or k-space, and draw it.
 
     Args:
         out: A new `.png`, `.svg` or `.pdf` file. By default, a free name in the current folder.
-        files: The options of `io.read_particles`.
+        files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
         The findings, and the picture's path.
     """
@@ -40,8 +43,11 @@ def inspect(file: str | Path, out: str | Path | None = None, **files: Unpack[Par
     refuse_existing(picture)
 
     kind = "particles" if holds_particles(path) or files.get("poses") else _kind_of_file(path)
+    particle_files, options = separate(files)
     if kind == "particles":
-        findings, figure = inspect_particles(read_particles(path, **files))
+        findings, figure = inspect_particles(read_particles(path, **particle_files))
+    elif kind in ("kspace", "scan"):
+        findings, figure = inspect_kspace(path, options) if kind == "kspace" else inspect_scan(path)
     else:
         findings, figure = _inspect_map(path) if kind == "map" else _inspect_image(path)
     with atomic_path(picture) as staged:
@@ -50,10 +56,10 @@ def inspect(file: str | Path, out: str | Path | None = None, **files: Unpack[Par
 
 
 def _kind_of_file(path: Path) -> str:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder with no particle file in it. Name a file.")
+    if path.is_dir() and not holds_scan(path):
+        raise InputError(f"{path} is a folder with no particle file or DICOM series in it. Name a file.")
     if path.suffix.lower() not in (".mrc", ".map"):
-        return "image"
+        return kind_of_item(path)
     with open_mrc(path) as mrc:
         return "image" if mrc.header.nz == 1 else "map"
 

@@ -3,18 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoModelForImageClassification, BatchFeature
 from transformers.pipelines import PIPELINE_REGISTRY, ImageClassificationPipeline
 
 
 class NUViTClassificationPipeline(ImageClassificationPipeline):
-    """Takes paths of PNG, JPEG, TIFF, NPY and MRC files, PIL images, arrays and tensors."""
+    """Takes the paths of images, scans and k-space that `nuvit predict` does, and whatever the processor takes."""
 
     def preprocess(self, image: Any, timeout: float | None = None) -> BatchFeature:
-        from nuvit_hf.io.images import read_image  # this module loads with every pipeline; the decoders need not
+        from nuvit_hf.io.items import read_item  # this module loads with every pipeline; the decoders need not
 
-        image = read_image(Path(image)) if isinstance(image, str | Path) else image
-        return self.image_processor(image, return_tensors="pt")
+        image = read_item(Path(image), self.image_processor.full_turn) if isinstance(image, str | Path) else image
+        inputs = self.image_processor(image, return_tensors="pt")
+        inputs.setdefault("slice_counts", torch.ones(1, dtype=torch.int64))  # so that images and scans share a batch
+        return inputs
 
 
 PIPELINE_REGISTRY.register_pipeline(

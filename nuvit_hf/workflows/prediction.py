@@ -7,8 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 from scipy.special import expit, softmax
 
-from nuvit_hf.data.loading import load_unlabelled
-from nuvit_hf.data.particle_source import ParticleFiles
+from nuvit_hf.data.loading import FileOptions, load_unlabelled
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.workflows.inference import class_names, classify, load_model
@@ -19,9 +18,9 @@ def predict(
     files: str | Path | Iterable[str | Path],
     *,
     top_k: int = 1,
-    **particle_files: Unpack[ParticleFiles],
+    **options: Unpack[FileOptions],
 ) -> list[dict[str, Any]]:
-    """Classify image files, all images below any folders among them, and every particle of any particle files.
+    """Classify images, scans and k-space: files, and all in any folders or tables. Or every particle of a file.
 
     Returns:
         A row of "file", "label" and "score" for each of an image's `top_k` best classes, best first. The score is
@@ -30,7 +29,7 @@ def predict(
     if top_k < 1:
         raise InputError(f"--top-k is {top_k}, but must be at least 1.")
     sources = load_unlabelled(
-        [Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files], **particle_files
+        [Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files], **options
     )
     classifier, processor = load_model(model, NUViTForImageClassification)
     classes, problem, answers = class_names(classifier.config), classifier.config.problem_type, []

@@ -7,8 +7,9 @@ from huggingface_hub import HfApi, get_token
 
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
 from nuvit_hf.io.errors import InputError, first_line
-from nuvit_hf.report.model_card import model_card
+from nuvit_hf.report.model_card import About, model_card, moved_card
 from nuvit_hf.train.run_folder import read_record
+from nuvit_hf.train.settings_files import SettingsSource, read_settings
 from nuvit_hf.workflows.inference import load_any_model
 
 
@@ -17,6 +18,7 @@ def publish(
     *,
     repo: str | None = None,
     to_dir: str | Path | None = None,
+    about: SettingsSource = None,
     public: bool = False,
     overwrite: bool = False,
 ) -> str:
@@ -26,14 +28,16 @@ def publish(
 
     Args:
         repo: "owner/name", or a name under your own account. It is private unless `public`.
+        about: A YAML file or a mapping with the card's licence, credit, intended use and limits; see `About`.
         overwrite: Replace the model in a repository that already holds one.
     """
     if (repo is None) == (to_dir is None):
         raise InputError("Say where the model goes, with either --repo NAME or --to-dir DIR.")
+    notes = None if about is None else read_settings(about, About, "about")
     if to_dir is not None:
         refuse_existing(Path(to_dir))
         with atomic_path(Path(to_dir)) as folder:
-            _write(model, folder, folder.name)
+            write_model(model, folder, folder.name, notes)
         return str(to_dir)
     if get_token() is None:
         raise InputError("Publishing needs a Hugging Face token with write access. Run hf auth login, or set HF_TOKEN.")
@@ -41,7 +45,7 @@ def publish(
     with TemporaryDirectory() as scratch:
         try:
             name = str(repo) if "/" in str(repo) else f"{api.whoami()['name']}/{repo}"
-            _write(model, Path(scratch), name)
+            write_model(model, Path(scratch), name, notes)
             url = api.create_repo(name, private=not public, exist_ok=True)
             _check_destination(api, name, public, overwrite)
             api.upload_folder(repo_id=name, folder_path=scratch, commit_message="Publish the model")
@@ -65,14 +69,16 @@ def _check_destination(api: HfApi, name: str, public: bool, overwrite: bool) -> 
         raise InputError(f"{name} already holds files. Pass --overwrite to replace its model, or choose another name.")
 
 
-def _write(model: str | Path, folder: Path, name: str) -> None:
+def write_model(model: str | Path, folder: Path, name: str, about: About | None, with_code: bool = True) -> None:
+    """Write a model, its processor and its card, which calls it `name`. Without `about`, its own card is kept."""
     network, processor = load_any_model(model)
-    network.save_pretrained(folder)
-    processor.save_pretrained(folder)
+    network.save_pretrained(folder, with_code=with_code)
+    processor.save_pretrained(folder, with_code=with_code)
     own_card = Path(model, "README.md")
-    if own_card.is_file():
-        (folder / "README.md").write_bytes(own_card.read_bytes())
+    if own_card.is_file() and about is None:
+        card = moved_card(own_card.read_text(encoding="utf-8", errors="surrogateescape"), name)
     else:
-        card = model_card(name, network.config, network.num_parameters(), read_record(Path(model)))
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        record = read_record(Path(model))
+        card = model_card(name, network.config, network.num_parameters(), record, about or About(), with_code)
+    (folder / "README.md").write_text(card, encoding="utf-8", errors="surrogateescape")
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)

@@ -1,19 +1,21 @@
 """`nuvit train`: labelled data in, a run folder out."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 from transformers import EvalPrediction, set_seed
 
 from nuvit_hf.data.batches import BatchedArrays, in_chunks, spool
 from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.examples import Arrays
-from nuvit_hf.data.loading import load_splits
-from nuvit_hf.data.particle_source import ParticleFiles
+from nuvit_hf.data.examples import Arrays, Examples
+from nuvit_hf.data.loading import FileOptions, load_splits
 from nuvit_hf.data.splits import Splits, training_splits
-from nuvit_hf.metrics.classification import score_logits
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.metrics.classification import FEWEST_GROUPS, score_intervals, score_logits
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
@@ -39,16 +41,16 @@ def train(
     label_column: str | None = None,
     group_by: str | None = None,
     seed: int | None = None,
-    **files: Unpack[ParticleFiles],
+    **files: Unpack[FileOptions],
 ) -> dict[str, dict[str, float]]:
     """Train a classifier into the run folder `out`. The same call again resumes it.
 
     Args:
-        data: A Hub name, parquet files, class folders, or a RELION or cryoSPARC particle file.
+        data: A Hub name, parquet files, class folders, a table of files, OASIS-1, or a particle file.
         recipe: A YAML file or a mapping. What it leaves out comes from the table in `train/defaults.py`.
         from_model: A model to fine-tune. Its architecture replaces the default one.
         label_column, group_by, seed: Override the recipe's.
-        files: For particles, the options of `io.read_particles`.
+        files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
         The scores on the "validation" split, and on the "test" split if the data has one.
     """
@@ -61,6 +63,7 @@ def train(
 
     examples = splits["train"]
     survey, start = examples.source.survey(examples.rows), None if from_model is None else Pretrained(from_model)
+    survey = survey._replace(num_slices=min(survey.num_slices, given.data.num_slices))
     chosen = start.settings(given.model) if start else given.model
     defaults = classification_defaults(survey, len(examples), best_device(), chosen)
     resolved = given.over(for_fine_tuning(defaults, chosen) if start else defaults)
@@ -70,6 +73,8 @@ def train(
         label2id={name: number for number, name in enumerate(examples.classes)},
         problem_type="single_label_classification",
     )
+    if resolved.augmentation.mri and (config.full_turn or survey.kind.endswith("particles")):
+        raise InputError(f"augmentation.mri takes magnitude images, which {data} does not hold. Leave it out.")
     identity = {
         "task": "classification",
         "data": {name: {"count": len(split), "fingerprint": split.fingerprint()} for name, split in splits.items()},
@@ -85,6 +90,13 @@ def train(
         return record["results"]
 
 
+def _intervals(examples: Examples, logits: NDArray[np.float32]) -> Record:
+    """Resample the groups if there are enough of them, and otherwise the examples."""
+    count = None if examples.groups is None else len(np.unique(examples.groups))
+    groups = np.arange(len(examples)) if examples.groups is None or (count or 0) < FEWEST_GROUPS else examples.groups
+    return {"groups": count, "scores": score_intervals(logits, examples.labels, examples.classes, groups)}
+
+
 def _run(
     splits: Splits,
     recipe: ClassificationRecipe,
@@ -97,7 +109,11 @@ def _run(
     logger.info("Data: %s examples in %d classes", counts, config.num_labels)
     logger.info("Recipe:\n%s", recipe.as_yaml(compact=True).rstrip())
     keep_freed_memory()
-    processor = NUViTImageProcessor.from_config(config, value_scale=recipe.data.value_scale or "as_stored")
+    processor = NUViTImageProcessor.from_config(
+        config,
+        value_scale=recipe.data.value_scale or "as_stored",
+        **recipe.data.model_dump(include={"num_slices", "slice_plane", "field_of_view_mm"}),
+    )
     splits["train"].source.calibrate(splits["train"].rows, processor)
     set_seed(recipe.seed)
     if start:
@@ -114,10 +130,11 @@ def _run(
         return spool(inputs, len(examples), out, f"Reading {name}") | {"labels": examples.labels}
 
     def score(prediction: EvalPrediction) -> dict[str, float]:
-        return score_logits(prediction.predictions, prediction.label_ids)
+        return score_logits(prediction.predictions, prediction.label_ids, splits["train"].classes)
 
     arrays = {name: decode(name) for name in splits}  # the test split too, so that a bad file stops the run now
-    train_set = BatchedArrays(arrays["train"], augmentation=recipe.augmentation, seed=recipe.seed)
+    augment = partial(recipe.augmentation.apply, black=-processor.image_mean[0] / processor.image_std[0])
+    train_set = BatchedArrays(arrays["train"], augment=augment, seed=recipe.seed)
     history = fit(model, train_set, BatchedArrays(arrays["validation"]), recipe, out, score)
 
     scored = [name for name in ("validation", "test") if name in splits]
@@ -125,7 +142,8 @@ def _run(
         name: compute_logits(model, in_chunks(arrays[name], recipe.training.batch_size), len(splits[name]))
         for name in scored
     }
-    record["results"] = {name: score_logits(logits[name], splits[name].labels) for name in scored}
+    record["results"] = {name: score_logits(logits[name], splits[name].labels, splits[name].classes) for name in scored}
+    record["intervals"] = {name: _intervals(splits[name], logits[name]) for name in scored}
     record["history"] = history
     report = classification_report(out.resolve().name, record, splits["validation"], logits["validation"], processor)
     with finishing(out, record, recipe, model, processor) as folder:

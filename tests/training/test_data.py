@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy import ndimage
 
 from nuvit_hf.data.augmentation import DRAWS, Augmentation
 from nuvit_hf.data.column_choice import ColumnChoice
@@ -137,3 +138,17 @@ def test_lattices_differ_in_neighbours_and_not_in_density():
         neighbours[kind] = np.unique(distances.round(6), return_counts=True)[1][:3].tolist()
     assert max(counts.values()) / min(counts.values()) < 1.02
     assert neighbours == {"square": [4, 4, 4], "rectangular": [2, 2, 4], "hexagonal": [6, 6, 6], "oblique": [2, 2, 2]}
+
+
+def test_tilt_zoom_contrast_and_erasing_do_what_they_say():
+    image = torch.from_numpy(ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(24, 24)), 2)).float()
+    images, draws = image[None, None], torch.full((1, DRAWS), 0.25)
+    turned = Augmentation(tilt=40).apply(images, draws)[0, 0]
+    expected = ndimage.rotate(image, -20, reshape=False, mode="reflect")
+    np.testing.assert_allclose(turned, expected, atol=0.1 * image.std())
+    smaller = Augmentation(zoom=0.4).apply(images, draws)[0, 0]
+    expected = ndimage.affine_transform(image, [1.25, 1.25], -0.25 * 11.5, mode="reflect")
+    np.testing.assert_allclose(smaller, expected, atol=0.1 * image.std())
+    torch.testing.assert_close(Augmentation(contrast=0.2).apply(images, draws), images * 0.9 - 0.1)
+    blank = Augmentation(erase=1 / 3).apply(images, draws)[0, 0] == 0
+    assert blank[2:10, 2:10].all() and blank.sum() == 64

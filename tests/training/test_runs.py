@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import tifffile
 from filelock import FileLock
+from peft import PeftModel
 from PIL import Image
-from transformers import Trainer, pipeline
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, Trainer, pipeline
 
 from nuvit_hf.cli.main import main
 from nuvit_hf.io.errors import InputError
@@ -168,9 +169,22 @@ def test_lattices_are_written_once(tmp_path, nuvit):
     assert "already exists" in nuvit(*arguments)[0]
 
 
-def test_the_plain_trainer_script_fine_tunes(trained, classes, tmp_path, monkeypatch):
-    classes(tmp_path / "data" / "train", kinds=("across", "down", "level"))
-    monkeypatch.setattr(sys, "argv", ["finetune.py", str(trained[0]), str(tmp_path / "data"), str(tmp_path / "out")])
+@pytest.mark.parametrize("lora", [[], ["--lora"]])
+def test_the_plain_trainer_script_fine_tunes_at_a_new_size_and_class_count(
+    trained, classes, tmp_path, monkeypatch, lora
+):
+    classes(tmp_path / "data" / "train", count=20, kinds=("across", "down", "level"))
+    paths = map(str, [trained[0], tmp_path / "data", tmp_path / "out"])
+    monkeypatch.setattr(sys, "argv", ["finetune.py", *paths, "--image-size", "24", *lora])
     runpy.run_path(str(Path(__file__).parents[2] / "training" / "finetune.py"), run_name="__main__")
-    answers = predict(tmp_path / "out", tmp_path / "data" / "train" / "down" / "0.png", top_k=3)
+    picture = tmp_path / "data" / "train" / "down" / "0.png"
+    answers = predict(tmp_path / "out", picture, top_k=3)
     assert answers[0]["label"] == "down" and {row["label"] for row in answers} == {"across", "down", "level"}
+    old, new = (AutoImageProcessor.from_pretrained(folder) for folder in (trained[0], tmp_path / "out"))
+    assert (new.size["height"], new.num_shells, new.image_std) == (24, 18, old.image_std)
+    if lora:
+        config = AutoConfig.from_pretrained(tmp_path / "out")
+        base = AutoModelForImageClassification.from_pretrained(trained[0], config=config, ignore_mismatched_sizes=True)
+        reloaded = PeftModel.from_pretrained(base, tmp_path / "out" / "adapter")
+        scores = reloaded(**new(Image.open(picture), return_tensors="pt")).logits.softmax(1)
+        assert scores.max().item() == pytest.approx(answers[0]["score"], abs=1e-5)

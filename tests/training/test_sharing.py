@@ -107,6 +107,18 @@ def test_a_published_folder_runs_its_cards_snippet_without_this_package(trained,
     )[0]
 
 
+def test_a_card_says_what_it_is_told_and_follows_its_model(trained, tmp_path):
+    about = {"license": "mit", "dataset": "me/stripes", "data": "Drawn by a script.", "limits": "Only stripes."}
+    publish(trained[0], to_dir=tmp_path / "first", about=about)
+    publish(tmp_path / "first", to_dir=tmp_path / "second")
+    card = ModelCard.load(tmp_path / "second" / "README.md")
+    assert (card.data.license, card.data.datasets) == ("mit", ["me/stripes"])
+    for text in ("Drawn by a script.", "Only stripes.", 'checkpoint = "second"', "core-minutes"):
+        assert text in card.text or (text == "core-minutes" and torch.accelerator.is_available())
+    with pytest.raises(InputError, match="Did you mean license"):
+        publish(trained[0], to_dir=tmp_path / "third", about={"licence": "mit"})
+
+
 def test_an_upload_is_private_and_replaces_nothing_unasked(trained, mock_hub, tmp_path):
     run = trained[0]
     assert publish(run, repo="stripes").endswith("me/stripes")

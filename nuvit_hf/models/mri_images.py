@@ -1,0 +1,123 @@
+"""From MRI data to the magnitude slices that a model reads.
+
+MRI intensities have no unit, and coils have no order, so what comes out depends on neither, nor on any phase.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .mri_data import KSpace, Scan
+
+try:
+    import torchkbnufft
+except ImportError:  # a checkpoint's own code must load without it
+    torchkbnufft = None
+
+PLANES = ("axial", "coronal", "sagittal")  # across each axis of a `Scan`
+_BRIGHT_QUANTILE = 0.995
+_BRIGHT_SAMPLE = 2**20
+_KERNEL_WIDTH = 3  # the default, 6, smooths the density at a radial scan's centre, and leaves five times the error
+_FOREGROUND = 0.15  # of the bright level
+_OCCUPIED = 0.15  # of the fullest slice's foreground
+_THICK = 1.9  # slices this many times as far apart as their pixels were acquired as slices
+
+
+def bright_level(values: NDArray[np.floating]) -> float:
+    """Return the intensity of the brightest tissue in an array of any shape: a maximum that ignores a few spikes."""
+    step = max(1, round((values.size / _BRIGHT_SAMPLE) ** (1 / values.ndim)))
+    sample = values[(slice(None, None, step),) * values.ndim]
+    return float(np.quantile(sample, _BRIGHT_QUANTILE)) or float(values.max())
+
+
+@lru_cache(maxsize=4)
+def _gridding(trajectory: bytes, shape: tuple[int, int]) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    """Return the adjoint NUFFT, and the `(2, samples)` frequencies and the density compensation of a trajectory."""
+    if torchkbnufft is None:
+        raise ValueError("Non-Cartesian k-space needs torchkbnufft. Install it with: pip install torchkbnufft")
+    frequencies = torch.frombuffer(bytearray(trajectory), dtype=torch.float32).view(-1, 2).T.contiguous()
+    weights = torchkbnufft.calc_density_compensation_function(frequencies, shape, numpoints=_KERNEL_WIDTH)
+    return torchkbnufft.KbNufftAdjoint(shape, numpoints=_KERNEL_WIDTH), frequencies, weights
+
+
+def _coil_images(kspace: KSpace, index: int) -> torch.Tensor:
+    """Return one slice's `(coils, H, W)` zero-filled images, each up to a phase."""
+    values = torch.from_numpy(np.array(kspace.values[index], np.complex64))
+    if kspace.trajectory is None:
+        return torch.fft.fftshift(torch.fft.ifft2(values), (1, 2))
+    trajectory = np.asarray(kspace.trajectory, np.float32)
+    adjoint, frequencies, weights = _gridding(
+        (trajectory[index] if trajectory.ndim == 3 else trajectory).tobytes(), kspace.shape
+    )
+    return adjoint(values[None] * weights, frequencies)[0]
+
+
+def reconstruct(kspace: KSpace) -> Scan:
+    """Return the root sum of squares of the coils' zero-filled images, on no particular scale."""
+    slices = []
+    for index in range(len(kspace.values)):
+        images = _coil_images(kspace, index)
+        for axis, length in enumerate(kspace.crop or (), 1):
+            images = _window(images, axis, images.shape[axis] // 2, length)
+        squares = torch.view_as_real(images).double().square_().sum(0)  # raw values' squares can outrange float32
+        slices.append((squares[..., 0] + squares[..., 1]).sqrt_().float())
+    return Scan(torch.stack(slices).numpy())
+
+
+def _window(values: torch.Tensor, axis: int, centre: int, length: int) -> torch.Tensor:
+    """Crop or pad with zeros to `length` along one axis, so that index `centre` comes to `length // 2`."""
+    start = centre - length // 2
+    margins = (0, 0) * (values.ndim - 1 - axis) + (-start, start + length - values.shape[axis])
+    return torch.nn.functional.pad(values, margins)
+
+
+def acquired_plane(scan: Scan) -> str:
+    """Name the plane of a scan's slices: axial, unless it is flat or thickly sliced across another axis."""
+    if scan.spacing_mm is None:
+        return PLANES[0]
+    if 1 in scan.voxels.shape:
+        return PLANES[scan.voxels.shape.index(1)]
+    thickest = int(np.argmax(scan.spacing_mm))
+    return PLANES[thickest if scan.spacing_mm[thickest] > _THICK * np.median(scan.spacing_mm) else 0]
+
+
+def width_mm(scan: Scan, plane: str) -> float | None:
+    """Return the side of the square that holds a scan's slices in this plane."""
+    if scan.spacing_mm is None:
+        return None
+    return float(np.delete(np.multiply(scan.voxels.shape, scan.spacing_mm), PLANES.index(plane)).max())
+
+
+def pick_slices(scan: Scan, plane: str | None, count: int, field_of_view_mm: float | None) -> torch.Tensor:
+    """Return at most `count` slices, `(S, H, W)`, evenly spread through the anatomy.
+
+    Slices with a geometry show a square of `field_of_view_mm` about the anatomy's centre, with the head or the front
+    at the top. With None, the plane and the field of view are the scan's own.
+    """
+    voxels = np.asarray(scan.voxels, np.float32)
+    if not np.isfinite(voxels).all():
+        raise ValueError("The scan has NaN or infinite voxels. Replace them, for example with numpy.nan_to_num.")
+    if (level := bright_level(voxels)) <= 0:
+        raise ValueError("The scan has no signal. Check how it was saved.")
+    plane = acquired_plane(scan) if plane is None or scan.spacing_mm is None else plane
+    axis = PLANES.index(plane)
+    if voxels.shape[axis] > 1 and 1 in voxels.shape:
+        raise ValueError(f"This is one {acquired_plane(scan)} slice, but the model reads {plane} ones. Give those.")
+    stack = np.moveaxis(voxels, axis, 0)[:, :: -1 if axis else 1]
+    foreground = stack > _FOREGROUND * level
+    areas = foreground.sum((1, 2))
+    first, last = np.flatnonzero(areas >= _OCCUPIED * areas.max())[[0, -1]]
+    count = min(count, last + 1 - first)
+    chosen = first + ((np.arange(count) + 0.5) * (last + 1 - first) / count).astype(int)
+    slices = torch.from_numpy(stack[chosen] / level)
+    if scan.spacing_mm is not None:
+        side = field_of_view_mm or width_mm(scan, plane)
+        for along, spacing in enumerate(np.delete(scan.spacing_mm, axis), 1):
+            profile = foreground[chosen].sum((0, 3 - along))
+            centre = math.floor(np.average(np.arange(len(profile)) + 1, weights=profile + 1e-9))
+            slices = _window(slices, along, centre, max(1, round(side / spacing)))
+    return slices

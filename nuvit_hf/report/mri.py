@@ -1,0 +1,47 @@
+"""Pictures of scans and k-space."""
+
+import math
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from nuvit_hf.models.mri_data import KSpace, Scan
+from nuvit_hf.models.mri_images import PLANES
+from nuvit_hf.report.plots import show_image
+
+_EDGES = ("front up, patient's right on the left", "head up, patient's right on the left", "head up, front on the left")
+_MOST_POINTS = 200_000
+
+
+def scan_figure(scan: Scan) -> Figure:
+    """Draw the middle slice across each axis, to scale. A scan with no geometry shows its stored slices alone."""
+    across = [axis for axis in range(3) if 1 not in np.delete(scan.voxels.shape, axis)] if scan.spacing_mm else [0]
+    figure = Figure(figsize=(4 * len(across), 4.3))
+    for axis, axes in zip(across, figure.subplots(1, len(across), squeeze=False)[0], strict=True):
+        image = scan.voxels.take(scan.voxels.shape[axis] // 2, axis)
+        show_image(axes, image[None, :: -1 if axis else 1])
+        if scan.spacing_mm:
+            axes.set(title=f"{PLANES[axis].capitalize()}: {_EDGES[axis]}")
+            axes.set_aspect(np.divide(*np.delete(scan.spacing_mm, axis)))
+    return figure
+
+
+def kspace_figure(kspace: KSpace, image: NDArray[np.float32]) -> Figure:
+    """Draw one slice's samples, coloured by their amplitude over all coils, beside its `(H, W)` reconstruction."""
+    figure = Figure(figsize=(10, 4.8))
+    left, right = figure.subplots(1, 2)
+    amplitude = np.linalg.norm(kspace.values[0].astype(np.complex128), axis=0)
+    logarithm = np.ma.log10(amplitude)
+    logarithm = logarithm.clip(min=np.percentile(logarithm.compressed(), 2))
+    if kspace.trajectory is None:
+        left.imshow(logarithm, cmap="magma", extent=(-1, 1, 1, -1), interpolation="antialiased")
+    else:
+        step = math.ceil(len(amplitude) / _MOST_POINTS)
+        ky, kx = kspace.trajectory[::step].T / math.pi
+        left.scatter(kx, ky, c=logarithm[::step], s=2, cmap="magma", linewidths=0, rasterized=True)
+    left.set(title="Sampling, and log amplitude (white is not measured)", xlim=(-1, 1), ylim=(1, -1), aspect=1)
+    left.set(xlabel="kx / Nyquist", ylabel="ky / Nyquist")
+    show_image(right, image[None])
+    right.set_title("Zero-filled reconstruction, root sum of squares")
+    return figure

@@ -1,0 +1,54 @@
+"""Users' settings, from YAML or a mapping, checked against a pydantic model."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from nuvit_hf.io.errors import InputError
+
+SettingsSource = str | Path | Mapping[str, Any] | None
+Kind = TypeVar("Kind", bound=BaseModel)
+
+
+def origin_of(source: SettingsSource, otherwise: str) -> str:
+    """Name the settings in an error: by their file, if they have one."""
+    return str(source) if isinstance(source, str | Path) else otherwise
+
+
+def unknown_key(key: object, known: Iterable[str]) -> str:
+    """Say that a key is wrong, and what might be meant."""
+    close = difflib.get_close_matches(str(key).lower(), list(known), 1)
+    return f"{key} is not a known key. " + (f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(known)}")
+
+
+def read_settings(source: SettingsSource, kind: type[Kind], name: str) -> Kind:
+    """Check the settings. Errors call a mapping `name`."""
+    origin, settings = origin_of(source, name), source
+    if isinstance(source, str | Path):
+        try:
+            settings = YAML(typ="safe", pure=True).load(Path(source).read_bytes())  # PyYAML allows a repeated key
+        except (OSError, YAMLError) as error:
+            raise InputError(
+                f"{origin} cannot be read as YAML ({' '.join(str(error).partition('To suppress')[0].split())}). "
+                "Correct it."
+            ) from error
+    if not isinstance(settings, Mapping | None):
+        raise InputError(f"{origin} must hold 'key: value' lines, under {', '.join(kind.model_fields)}.")
+    try:
+        return kind.model_validate({key: value for key, value in (settings or {}).items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        *sections, key = map(str, first["loc"])
+        if first["type"] == "extra_forbidden":
+            owner: Any = kind
+            for section in sections:
+                annotation = owner.model_fields[section].annotation
+                owner = (*get_args(annotation), annotation)[0]  # the first of an optional section's types
+            where, problem = sections, unknown_key(key, owner.model_fields)
+        else:
+            where, problem = [*sections, key], first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{', '.join([origin, *where])}: {problem}") from error

@@ -1,0 +1,85 @@
+"""`nuvit simulate mri`: the k-space that a scanner would measure for images or scans."""
+
+import csv
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from nuvit_hf.data.column_choice import ColumnChoice
+from nuvit_hf.data.image_source import ImageSource
+from nuvit_hf.data.loading import TABLE_NAME, load_splits
+from nuvit_hf.data.splits import split_named
+from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.spreadsheet import as_text
+from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+from nuvit_hf.simulate.mri import Acquisition
+from nuvit_hf.train.settings_files import read_settings
+
+MIN_SIZE, MAX_SIZE = 16, 1024
+
+
+def simulate_mri(
+    data: str | Path,
+    out: str | Path,
+    *,
+    split: str | None = None,
+    size: int | None = None,
+    seed: int = 0,
+    label_column: str | None = None,
+    group_by: str | None = None,
+    **settings: Any,
+) -> Path:
+    """Write a `.npy` file of k-space for each example of `data`, and return the table that lists them.
+
+    Args:
+        data: Labelled images or scans, in any form that `train` takes.
+        split: Only this split.
+        size: The side that the images are resized to. By default, their median side.
+        settings: Those of `simulate.mri.Acquisition`: `sampling`, `acceleration`, `coils` and `noise`.
+    """
+    acquisition = read_settings(settings, Acquisition, "The options")
+    refuse_existing(Path(out))
+    splits = load_splits(data, ColumnChoice(label_column, group_by))
+    if split is not None:
+        if (name := split_named(split) or split) not in splits:
+            raise InputError(f"{data} has no {split} split, only {', '.join(splits)}. Name one of those.")
+        splits = {name: splits[name]}
+    first = next(iter(splits.values()))
+    survey = first.source.survey(first.rows)
+    if survey.is_complex or survey.kind.endswith("particles"):
+        raise InputError(f"{data} does not hold magnitude images or scans. Give data that does.")
+    size = max(survey.side, MIN_SIZE) if size is None else size
+    if not MIN_SIZE <= size <= MAX_SIZE or seed < 0:
+        raise InputError(f"The side is {size} and the seed {seed}. Give a --size of 16 to 1,024 and a --seed from 0.")
+    processor = NUViTImageProcessor(size, value_scale=survey.value_scale)
+    trajectory, reading = acquisition.trajectory(size), {"axes": "slice,coil,y,x"}
+    if trajectory is not None:
+        reading = {"axes": "slice,coil,spoke,sample", "trajectory": "trajectory.npy", "matrix": str(size)}
+        reading["trajectory_unit"] = "radians_per_pixel"
+
+    subjects = np.unique(np.concatenate([[] if x.groups is None else x.groups for x in splits.values()]))
+    rows: list[dict[str, str]] = []
+    progress = tqdm(total=sum(map(len, splits.values())), desc="Simulating", unit="", delay=1)
+    with atomic_path(Path(out)) as folder, progress:
+        folder.mkdir()
+        if trajectory is not None:
+            np.save(folder / "trajectory.npy", trajectory[..., 1] + 1j * trajectory[..., 0])
+        for name, examples in splits.items():
+            assert isinstance(examples.source, ImageSource)
+            items = (item for chunk in examples.source.prepared(examples.rows, processor) for item in chunk)
+            for number, slices in enumerate(items):
+                row = {"path": f"{len(rows):06d}.npy", "label": as_text(examples.classes[examples.labels[number]])}
+                if examples.groups is not None:  # numbered, since a subject's name may be a path
+                    row["subject"] = str(np.searchsorted(subjects, examples.groups[number]) + 1)
+                rng = np.random.default_rng([seed, len(rows)])
+                np.save(folder / row["path"], acquisition.measure(slices[:, 0].numpy(), rng))
+                rows.append(row | {"split": name} | reading)
+                progress.update()
+        with (folder / TABLE_NAME).open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    return Path(out, TABLE_NAME)
