@@ -1,13 +1,16 @@
 """Maps from particles with known poses, by weighted insertion of their slices."""
 
+from copy import copy
+
 import numpy as np
 import torch
 
-from nuvit_hf.metrics.fsc import shell_radii, shell_sums, spectra_correlation
+from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, last_shell_above, shell_radii, shell_sums, spectra_correlation
 from nuvit_hf.models.half_disc import CPU, ParticleBatch, half_disc
 from nuvit_hf.models.slicing import Stencil, table_rows, taper
 
 _AXES = (-3, -2, -1)
+_CACHED_POINTS = 2**16
 _REGULARISATION = 0.01  # of a shell's mean weight: tames voxels that few particles reach
 
 
@@ -32,15 +35,18 @@ class Backprojection:
         spectra, ctf, rotations = batch.cropped(self.box_size)
         if not len(ctf):
             return
-        stencil = Stencil.of(rotations, half_disc(self.box_size, CPU), self.box_size, self.grid_size).scaled(ctf)
-        values = stencil.oriented(spectra)
-        if features is None:
-            stencil.spread(
-                (ctf, self.weights), (torch.view_as_complex(values), torch.view_as_complex(self.sums[..., 0]))
-            )
-        else:
+        points = half_disc(self.box_size, CPU)
+        if features is not None:
+            stencil = Stencil.of(rotations, points, self.box_size, self.grid_size).scaled(ctf)
             stencil.spread((ctf, self.weights))
-            stencil.spread_products(values, features, self.sums)
+            stencil.spread_products(stencil.oriented(spectra), features, self.sums)
+            return
+        # The points are sorted by radius, so a run of them in every image falls in one shell, which fits the cache.
+        step, sums = max(1, _CACHED_POINTS // len(ctf)), torch.view_as_complex(self.sums[..., 0])
+        for ring, values, gains in zip(points.split(step), spectra.split(step, 1), ctf.split(step, 1), strict=True):
+            stencil = Stencil.of(rotations, ring, self.box_size, self.grid_size)
+            weighted = torch.view_as_complex(stencil.oriented(values)) * gains
+            stencil.spread((gains.square(), self.weights), (weighted, sums))
 
     def _spectrum(self, values: torch.Tensor) -> torch.Tensor:
         """Bring a column to the layout of `rfftn`, adding the opposite half plane's share to the plane x = 0."""
@@ -48,12 +54,23 @@ class Backprojection:
         spectrum[:, :, 0] += spectrum[:, :, 0].flip(0, 1).roll((1, 1), (0, 1)).conj()
         return spectrum
 
-    def maps(self) -> torch.Tensor:
-        """Return the `(F, D, D, D)` maps, indexed [z, y, x] and centred on voxel D // 2."""
+    def maps(self, noise_to_signal: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the `(F, D, D, D)` maps, indexed [z, y, x] and centred on voxel D // 2.
+
+        Args:
+            noise_to_signal: `(D // 2,)` power ratios for a voxel of its shell's mean weight. Voxels then get Wiener's
+                gains, scaled to a mean of 1 in each shell: the well-measured ones count more, and nothing is blurred.
+        """
         size, grid, count = self.box_size, self.grid_size, self.sums.shape[2]
         weights, shells = self._spectrum(self.weights), shell_radii(grid).round().long()
-        typical = (shell_sums(weights, shells) / shell_sums(torch.ones_like(weights), shells)).float()
-        weights += (_REGULARISATION * typical).clamp(min=1e-30)[shells.clamp(max=grid // 2 - 1)]
+        voxels, nearest = shell_sums(torch.ones_like(weights), shells), shells.clamp(max=grid // 2 - 1)
+        typical = (shell_sums(weights, shells) / voxels).float()
+        if noise_to_signal is None:
+            weights += (_REGULARISATION * typical).clamp(min=1e-30)[nearest]
+        else:
+            ratios = noise_to_signal[torch.arange(grid // 2) * size // grid].clamp(min=_REGULARISATION)
+            damped = weights + (ratios * typical).clamp(min=1e-30)[nearest]
+            weights = damped * (shell_sums(weights / damped, shells) / voxels).float().clamp(min=1e-3)[nearest]
         inside, dimming = (torch.arange(size) - size // 2) % grid, taper(size, grid)
         maps = torch.empty(count, size, size, size)
         for number in range(count):
@@ -78,6 +95,19 @@ class HalfMaps:
         """Return `(2, F, D, D, D)` maps."""
         return torch.stack([half.maps() for half in self.halves])
 
+    def merged(self) -> Backprojection:
+        """Return the backprojection of all the particles. Unlike the mean of two maps, it suits unequal halves."""
+        first, second = self.halves
+        both = copy(first)
+        both.sums, both.weights = first.sums + second.sums, first.weights + second.weights
+        return both
+
+
+def flatten_outside(volume: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Fade a `(D, D, D)` map, where a soft mask falls to 0, into its mean value there."""
+    outside = 1 - mask
+    return volume * mask + outside * ((volume * outside).sum() / outside.sum())
+
 
 def filter_shells(volumes: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
     """Multiply the shells of `(..., D, D, D)` maps by `(..., D // 2)` gains, and clear the corners beyond them."""
@@ -100,6 +130,13 @@ def wiener_gains(halves: torch.Tensor) -> torch.Tensor:
     """Return the `(D // 2,)` share of signal in each shell of the mean of `(2, D, D, D)` half maps."""
     agreement = half_agreement(halves)
     return 2 * agreement / (1 + agreement)
+
+
+def fsc_gains(curve: torch.Tensor) -> torch.Tensor:
+    """Return Rosenthal and Henderson's weights √(2 FSC / (1 + FSC)), faded out over two shells past the resolution."""
+    fade = 1 - (torch.arange(len(curve)) - last_shell_above(curve, HALF_MAP_THRESHOLD)) / 2
+    agreement = curve.clamp(0, 1)
+    return (2 * agreement / (1 + agreement)).sqrt() * fade.clamp(0, 1)
 
 
 def denoise(halves: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

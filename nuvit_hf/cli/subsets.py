@@ -1,3 +1,116 @@
 """`nuvit backproject` and `select`."""
 
-COMMANDS = ()
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nuvit_hf import workflows
+from nuvit_hf.cli.options import AsJson, Ctf, DataDir, Passthrough, Poses
+
+_PANEL = "Which particles (all the conditions must hold)"
+Particles = Annotated[Path, Argument(help="The original .star or .cs file, or a stack with cryoDRGN's pickles.")]
+Indices = Annotated[
+    Path | None, Option(help="Rows of the file, from 0: .npy, text or cryoDRGN's .pkl.", rich_help_panel=_PANEL)
+]
+FromRun = Annotated[
+    Path | None, Option(help="A run of `reconstruct` on this file. Only its particles count.", rich_help_panel=_PANEL)
+]
+Clusters = Annotated[
+    list[int] | None, Option(help="A cluster of the run, from 1. Repeat it for several.", rich_help_panel=_PANEL)
+]
+MaxOutlierScore = Annotated[
+    float | None, Option(help="The highest of the run's outlier scores to keep.", rich_help_panel=_PANEL)
+]
+Complement = Annotated[
+    bool, Option("--complement", help="Take the other particles of the file, or of the run.", rich_help_panel=_PANEL)
+]
+
+
+def backproject(
+    particles: Particles,
+    out: Annotated[Path, Option(help="A new folder.")],
+    indices: Indices = None,
+    run: FromRun = None,
+    cluster: Clusters = None,
+    max_outlier_score: MaxOutlierScore = None,
+    complement: Complement = False,
+    mask: Annotated[Path | None, Option(help="A soft mask for the FSC. Automatic by default.")] = None,
+    box_size: Annotated[int | None, Option(help="Fourier-crop to this box. By default, the images' own.")] = None,
+    flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
+    b_factor: Annotated[float, Option(help="In Å², for the filtered map. A negative one sharpens.")] = 0.0,
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+    passthrough: Passthrough = None,
+    poses: Poses = None,
+    ctf: Ctf = None,
+) -> None:
+    """Map any subset of particles without the network, with half maps and their FSC."""
+    results = workflows.backproject(
+        particles,
+        out,
+        indices=indices,
+        run=run,
+        clusters=cluster or (),
+        max_outlier_score=max_outlier_score,
+        complement=complement,
+        mask=mask,
+        box_size=box_size,
+        flip=flip_hand,
+        b_factor=b_factor,
+        data_dir=data_dir,
+        passthrough=passthrough,
+        poses=poses,
+        ctf=ctf,
+    )
+    from nuvit_hf.report.backprojection import resolution_text
+
+    lines = [
+        "Particles: {:,}, in halves of {:,} and {:,}".format(results["particles"], *results["half_sizes"]),
+        f"Resolution: {resolution_text(results)} (masked and corrected)",
+        results["independence"],
+        f"Maps: {out / 'map.mrc'} and {out / 'map_filtered.mrc'}\nFSC: {out / 'fsc.png'}",
+    ]
+    print(json.dumps(results) if as_json else "\n".join(lines))
+
+
+def select(
+    particles: Particles,
+    out: Annotated[Path, Option(help="A new file of the same format, or an .npy file for the indices alone.")],
+    indices: Indices = None,
+    run: FromRun = None,
+    cluster: Clusters = None,
+    max_outlier_score: MaxOutlierScore = None,
+    complement: Complement = False,
+    data_dir: DataDir = None,
+    passthrough: Passthrough = None,
+    poses: Poses = None,
+    ctf: Ctf = None,
+) -> None:
+    """Write a subset for RELION or cryoSPARC, with every kept row unchanged."""
+    result = workflows.select(
+        particles,
+        out,
+        indices=indices,
+        run=run,
+        clusters=cluster or (),
+        max_outlier_score=max_outlier_score,
+        complement=complement,
+        data_dir=data_dir,
+        passthrough=passthrough,
+        poses=poses,
+        ctf=ctf,
+    )
+    print(f"Kept {result['kept']:,} of {result['total']:,} particles.")
+    for role, path in result["files"].items():
+        print(f"{role.capitalize()}: {path}")
+    if folder := result["data_dir"]:
+        print(
+            f"The paths to the stacks are unchanged, and start from {folder}. Run RELION from there; "
+            f"give NUViT --data-dir {shlex.quote(str(folder))}"
+        )
+
+
+COMMANDS = (backproject, select)

@@ -1,5 +1,6 @@
 """cryoSPARC `.cs` particle files and their passthrough files."""
 
+import warnings
 from pathlib import Path
 from tokenize import TokenError
 
@@ -56,8 +57,9 @@ def read_cryosparc(path: Path, data_dir: Path | None, passthrough: Path | None) 
         columns.integers("blob/shape"),
         columns.numbers("blob/sign"),
     )
+    stacks = Stacks(path, stack_names, data_dir)
     return Particles.from_file(
-        Source(columns, Stacks(path, stack_names, data_dir), LABELS, FIXES, "alignments3D/psize_A" in columns),
+        Source(columns, stacks, LABELS, FIXES, "alignments3D/psize_A" in columns, passthrough=passthrough),
         stack_ids,
         image_index,
         rotations=None if poses is None else from_rotation_vectors(poses),
@@ -74,7 +76,31 @@ def is_passthrough(path: Path) -> bool:
     return path.suffix.lower() == ".cs" and "passthrough" in path.name.lower()
 
 
+def own_passthrough(path: Path) -> Path:
+    """Name the passthrough file that is written with a subset."""
+    return path.with_name(f"{path.stem}_passthrough.cs")
+
+
+def filter_cs(path: Path, keep: np.ndarray, out: Path) -> None:
+    """Copy the records for which the `(N,)` mask `keep` is true, byte for byte."""
+    records = _read_records(path)
+    kept = records.view(f"V{records.itemsize}")[keep].view(records.dtype)  # as bytes: faster, and keeps any padding
+    # NumPy warns whenever a table has enough fields to need version 2 of its format.
+    with out.open("wb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
+        np.lib.format.write_array(file, kept, allow_pickle=False)
+
+
+def filter_passthrough(path: Path, uids: np.ndarray, out: Path) -> None:
+    """Copy the records that have these `uid`s."""
+    filter_cs(path, np.isin(_read_records(path)["uid"], uids), out)
+
+
 def _read_table(path: Path) -> dict[str, np.ndarray]:
+    records = _read_records(path)
+    return {name: records[name] for name in records.dtype.names or ()}
+
+
+def _read_records(path: Path) -> np.ndarray:
     try:
         records = np.asarray(np.lib.format.open_memmap(path, mode="r", max_header_size=MAX_HEADER_BYTES))
     except (ValueError, SyntaxError, TokenError) as error:
@@ -82,19 +108,22 @@ def _read_table(path: Path) -> dict[str, np.ndarray]:
             f"{path} is truncated, or is not a .cs file in NumPy's format ({error}). "
             "Copy it again, or export the particles from cryoSPARC."
         ) from error
-    names = records.dtype.names or ()
-    if records.ndim != 1 or "uid" not in names:
+    if records.ndim != 1 or "uid" not in (records.dtype.names or ()):
         raise InputError(f"{path} is not a cryoSPARC table: it has no uid field. Export the particles from cryoSPARC.")
-    return {name: records[name] for name in names}
+    return records
 
 
 def _find_passthrough(columns: Columns) -> Path | None:
-    """Return the smallest passthrough file in the same folder that lists every particle."""
+    """Return the smallest passthrough file in the same folder that lists every particle.
+
+    Of equal ones, a subset takes that which was written with it, and another subset's comes last.
+    """
     path, uids = columns.path, columns["uid"]
     if is_passthrough(path):
         return None
     needed = not all(name in columns for name in ("blob/path", "ctf/df1_A", "alignments3D/pose"))
-    sizes = {}
+    owners = {own_passthrough(file): file for file in path.parent.glob("*.cs")}
+    ranks = {}
     for candidate in sorted(filter(is_passthrough, path.parent.glob("[!.]*"))):
         try:
             candidate_uids = _read_table(candidate)["uid"]
@@ -103,8 +132,8 @@ def _find_passthrough(columns: Columns) -> Path | None:
                 raise
             continue
         if match_rows(uids, candidate_uids).min() >= 0:
-            sizes[candidate] = len(candidate_uids)
-    best = [candidate for candidate, size in sizes.items() if size == min(sizes.values())]
+            ranks[candidate] = len(candidate_uids), owners.get(candidate) != path, candidate in owners
+    best = [candidate for candidate, rank in ranks.items() if rank == min(ranks.values())]
     if len(best) > 1 and needed:
         raise InputError(
             f"{path} has several passthrough files that fit it: {', '.join(candidate.name for candidate in best)}. "

@@ -1,6 +1,7 @@
 """Which rows of a particle file are meant: indices from `.npy` files, text and cryoDRGN's pickles."""
 
 import codecs
+import csv
 import re
 from pathlib import Path
 
@@ -18,6 +19,7 @@ _SEPARATORS = str.maketrans(dict.fromkeys(",;\"'" + _BRACKETS, " "))
 _TRUTH = {"true": True, "false": False}
 _COMMENT = re.compile(r"#.*")
 _NUMBERS = re.compile(r"(?i)\s*(?:[-+.]?\d\S*|nan|true|false)(?:\s|$)")
+_INDEX_HEADING = re.compile(r'(?im)^"?(?:index|indices|row)"?([,;\t])')
 _MOST_REPEATS, _FEWEST_LABELS = 4, 20  # a longer list that repeats itself more than this holds labels
 
 
@@ -35,7 +37,7 @@ def read_indices(source: Indices, count: int) -> NDArray[np.int64]:
         raise
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}. Check the path and its permissions.") from error
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, csv.Error) as error:
         raise InputError(
             f"{name} cannot be read as indices ({first_line(error)}). Give an .npy array, cryoDRGN's .pkl, or plain "
             "text with one number on each line."
@@ -87,8 +89,10 @@ def _read_file(path: Path) -> np.ndarray:
 
 
 def _parse_text(text: str, path: Path) -> np.ndarray:
-    """Read one column, one line or a bracketed list, below any headings. A table is refused, not guessed at."""
+    """Read one column, one line or a bracketed list, below any headings. A table must name its first column."""
     text = _COMMENT.sub("", text)
+    if heading := _INDEX_HEADING.search(text):
+        text = "\n".join("".join(cells[:1]) for cells in csv.reader(text.splitlines(), delimiter=heading[1]))
     lines = text.translate(_SEPARATORS).splitlines()
     start = next((number for number, line in enumerate(lines) if _NUMBERS.match(line)), 0)
     rows = {number: words for number, line in enumerate(lines[start:], start + 1) if (words := line.split())}
@@ -97,8 +101,8 @@ def _parse_text(text: str, path: Path) -> np.ndarray:
     for number, words in rows.items():
         if len(words) > 1 and not may_be_wide:
             raise InputError(
-                f"{path}, line {number}: {text.splitlines()[number - 1].strip()[:60]!r} is not one number. Keep only "
-                "the column of indices, written without thousands separators."
+                f"{path}, line {number}: {text.splitlines()[number - 1].strip()[:60]!r} is not one number. Put the "
+                "indices in the first column, under the heading index, and without thousands separators."
             )
         for word in words:
             try:

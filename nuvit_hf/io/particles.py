@@ -32,13 +32,21 @@ MIN_DEFOCUS_ANGSTROM = 20
 
 @dataclass(frozen=True)
 class Source:
-    """What all subsets of a file share. `labels` gives a field's name in the file, `fixes` the advice for a need."""
+    """What all subsets of a file share.
+
+    Attributes:
+        labels, fixes: A field's name in the file, and the advice for a need.
+        block: The block of a STAR file that lists the particles.
+        passthrough: The passthrough file that was joined to a `.cs` file.
+    """
 
     columns: Columns
     stacks: Stacks
     labels: Mapping[str, str]
     fixes: Mapping[str, str]
     shifts_in_angstrom: bool = False
+    block: str = ""
+    passthrough: Path | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -116,6 +124,11 @@ class Particles:
     def path(self) -> Path:
         return self.source.columns.path
 
+    @property
+    def file_length(self) -> int:
+        """The number of rows in the whole file, of which these particles may be a subset."""
+        return len(self.source.columns[self.columns[0]]) if self.columns else self._layout(0).length
+
     @cached_property
     def image_path(self) -> np.ndarray:
         """`(N,)` stack paths, as the file writes them."""
@@ -184,7 +197,7 @@ class Particles:
         if "filament/filament_uid" in self.source.columns:
             return np.unique(self.column("filament/filament_uid"), return_inverse=True)[1]
         if "rlnHelicalTubeID" not in self.source.columns:
-            return self.image_ids
+            return np.unique(self.image_ids, return_inverse=True)[1]  # a subset's ids have gaps
         named = "rlnMicrographName" in self.source.columns
         micrographs = np.unique(self.column("rlnMicrographName"), return_inverse=True)[1] if named else self.stack_ids
         return np.unique((micrographs << 32) + self.column("rlnHelicalTubeID").astype(np.int64), return_inverse=True)[1]

@@ -37,7 +37,9 @@ MAX_TILTS = 200
 
 def read_relion(path: Path, data_dir: Path | None) -> Particles:
     """Read the metadata of a particle STAR file."""
-    columns = _particle_columns(path, read_star(path))
+    blocks = read_star(path)
+    block = _particle_block(path, blocks)
+    columns = _particle_columns(path, blocks, block)
     _refuse_tomography(columns)
     image_index, stack_paths = _split_image_names(columns)
     stack_names, stack_ids = number_stacks(stack_paths)
@@ -56,7 +58,7 @@ def read_relion(path: Path, data_dir: Path | None) -> Particles:
     magnification = columns.vectors("rlnMagMat00", "rlnMagMat01", "rlnMagMat10", "rlnMagMat11")
     random_subset = columns.integers("rlnRandomSubset")
     return Particles.from_file(
-        Source(columns, stacks, LABELS, FIXES, shifts_in_angstrom=shifts_angstrom is not None),
+        Source(columns, stacks, LABELS, FIXES, shifts_in_angstrom=shifts_angstrom is not None, block=block),
         stack_ids,
         image_index,
         rotations=None if angles is None else from_euler_angles(angles),
@@ -72,8 +74,7 @@ def read_relion(path: Path, data_dir: Path | None) -> Particles:
     )
 
 
-def _particle_columns(path: Path, blocks: dict[str, Table]) -> Columns:
-    """Return the particle block's columns, joined with those of each particle's optics group."""
+def _particle_block(path: Path, blocks: dict[str, Table]) -> str:
     tables = {name: Columns(path, table) for name, table in blocks.items()}
     with_images = [name for name, table in tables.items() if "rlnImageName" in table]
     if "particles" in with_images:
@@ -85,13 +86,18 @@ def _particle_columns(path: Path, blocks: dict[str, Table]) -> Columns:
             f"{path} needs exactly one block with the column rlnImageName, and has {len(with_images)} among "
             f"{', '.join(f'data_{name}' for name in blocks)}. Give a particles.star or a refinement's run_data.star."
         )
-    columns = tables[with_images[0]]
+    return with_images[0]
+
+
+def _particle_columns(path: Path, blocks: dict[str, Table], block: str) -> Columns:
+    """Return the particle block's columns, joined with those of each particle's optics group."""
+    columns = Columns(path, blocks[block])
     if not (count := len(columns["rlnImageName"])):
         raise InputError(f"{path} lists no particles. Check the job that wrote it.")
     if not blocks.get("optics"):
         return columns
 
-    groups, known = columns.integers("rlnOpticsGroup"), tables["optics"].integers("rlnOpticsGroup")
+    groups, known = columns.integers("rlnOpticsGroup"), Columns(path, blocks["optics"]).integers("rlnOpticsGroup")
     if groups is None or known is None:
         if (group_count := len(next(iter(blocks["optics"].values())))) != 1:
             raise InputError(

@@ -8,7 +8,9 @@ import codecs
 import io
 import re
 import warnings
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,9 +23,17 @@ _BLOCK = re.compile(rb"\n[ \t]*(?i:data_)(\S*)[ \t\r]*(?:#.*)?(?=\n|\Z)")
 _QUOTE_OR_COMMENT = re.compile(rb"""("(?<!\S").*?"(?!\S))|'(?<!\S')(.*?)'(?!\S)|#(?<!\S#).*""")
 _FILLER = rb"(?:\s|#.*)*+"
 _LOOP = re.compile(_FILLER + rb"(?i:loop_)")
-_LABEL = re.compile(_FILLER + rb"_(\S+)" + _FILLER)
+_LABEL = re.compile(_FILLER + rb"_(\S+)(?:[ \t\r]*+(?:#.*)?\n)?")
 _PAIR = re.compile(_FILLER + rb"""_(\S+)[ \t]+("[^"\n]*"|'[^'\n]*'|\S+)""")
 _VALUE = re.compile(rb'"[^"]*"|\S+')
+_NO_VALUES = re.compile(rb"\s*+(?:#|\Z)")
+
+
+class _Block(NamedTuple):
+    """A loop's rows lie at `rows` in the file. A block of `_name value` pairs holds its one row there instead."""
+
+    labels: list[bytes]
+    rows: slice | bytes
 
 
 def read_star(path: Path) -> dict[str, Table]:
@@ -31,38 +41,79 @@ def read_star(path: Path) -> dict[str, Table]:
 
     A column is int64 or float64 where all its values are numbers, and holds Python objects otherwise.
     """
-    content = b"\n" + path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    _, content = _read_content(path)
+    blocks = _blocks(content, path)
+    return {name: _read_block(content, block, f"{path}, block data_{name}") for name, block in blocks.items()}
+
+
+def filter_star(path: Path, block_name: str, keep: np.ndarray, out: Path) -> None:
+    """Copy a file byte for byte, less the rows of one block for which the `(N,)` mask `keep` is false."""
+    mark, content = _read_content(path)
+    labels, rows = _blocks(content, path)[block_name]
+    if isinstance(rows, bytes):
+        out.write_bytes(mark + content[1:])
+        return
+    lines = content[rows].splitlines(keepends=True)
+    is_kept = np.array([bool(_NO_VALUES.match(line)) for line in lines])
+    with_values = np.flatnonzero(~is_kept)
+    numbers = np.arange(len(with_values))
+    if len(numbers) != len(keep):  # some rows run over several lines
+        counts = [len(_VALUE.findall(_QUOTE_OR_COMMENT.sub(_plain_spelling, lines[line]))) for line in with_values]
+        numbers = (np.cumsum(counts) - 1) // len(labels)
+    if numbers.max(initial=-1) != len(keep) - 1:
+        raise InputError(f"{path} changed while it was being read. Wait for the job that writes it.")
+    is_kept[with_values] = keep[numbers]
+    if not is_kept[0] and content[rows.start - 1] != ord("\n"):  # the first row shares its line with a label
+        lines[0], is_kept[0] = b"\n", True
+    with out.open("wb") as file:
+        file.writelines([mark, content[1 : rows.start], *compress(lines, is_kept), content[rows.stop :]])
+
+
+def _read_content(path: Path) -> tuple[bytes, bytes]:
+    """Return the file's byte order mark, if any, and the rest with a newline in front."""
+    content = path.read_bytes()
+    mark = codecs.BOM_UTF8 if content.startswith(codecs.BOM_UTF8) else b""
+    return mark, b"\n" + content.removeprefix(mark)
+
+
+def _blocks(content: bytes, path: Path) -> dict[str, _Block]:
     headings = list(_BLOCK.finditer(content))
     if not headings:
         raise InputError(f"{path} is not a STAR file: no line starts with data_. Give RELION's plain-text .star file.")
-    blocks: dict[str, Table] = {}
-    for heading, end in zip(headings, [heading.start() for heading in headings[1:]] + [len(content)], strict=True):
+    blocks: dict[str, _Block] = {}
+    ends = [heading.start() + 1 for heading in headings[1:]] + [len(content)]
+    for heading, end in zip(headings, ends, strict=True):
         name = heading[1].decode(errors="replace").lower()
         if name in blocks:
             raise InputError(f"{path} has two blocks named data_{name}. Merge STAR files with relion_star_handler.")
-        blocks[name] = _read_block(content, heading.end(), end, f"{path}, block data_{name}")
+        blocks[name] = _find_rows(content, heading.end(), end)
     return blocks
 
 
-def _read_block(content: bytes, position: int, end: int, where: str) -> Table:
+def _find_rows(content: bytes, position: int, end: int) -> _Block:
     labels, values = [], []
     while pair := _PAIR.match(content, position, end):
         labels.append(pair[1])
         values.append(pair[2])
         position = pair.end()
-    if loop := _LOOP.match(content, position, end):
-        labels, position = [], loop.end()
-        while label := _LABEL.match(content, position, end):
-            labels.append(label[1])
-            position = label.end()
-    names = [label.decode(errors="replace") for label in labels]
+    if not (loop := _LOOP.match(content, position, end)):
+        return _Block(labels, b" ".join(values))
+    labels, position = [], loop.end()
+    while label := _LABEL.match(content, position, end):
+        labels.append(label[1])
+        position = label.end()
+    return _Block(labels, slice(position, end))
+
+
+def _read_block(content: bytes, block: _Block, where: str) -> Table:
+    names = [label.decode(errors="replace") for label in block.labels]
     lowered = [name.lower() for name in names]
     if repeated := [name for name in names if lowered.count(name.lower()) > 1]:
         raise InputError(f"{where} lists the column {repeated[0]} twice. Remove or rename one of them.")
     if not names:
         return {}
 
-    rows = content[position:end] if loop else b" ".join(values)
+    rows = block.rows if isinstance(block.rows, bytes) else content[block.rows]
     if any(mark in rows for mark in (b"'", b"#")):
         rows = _QUOTE_OR_COMMENT.sub(_plain_spelling, rows)
     columns = _parse_rows(rows, len(names)) or _parse_rows(_one_row_per_line(rows, len(names), where), len(names))

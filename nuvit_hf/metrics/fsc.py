@@ -1,10 +1,24 @@
 """Fourier shell correlation between maps."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
+HALF_MAP_THRESHOLD = 0.143
 _AXES = (-3, -2, -1)
+_RANDOMISE_BELOW = 0.8
+_SETTLING_SHELLS = 2  # a mask blurs the step at which the random phases begin
+
+
+class HalfMapCurves(NamedTuple):
+    """`(D // 2,)` FSCs of two half maps. `randomised` is masked, with random phases from shell `first_random` on."""
+
+    unmasked: torch.Tensor
+    masked: torch.Tensor
+    randomised: torch.Tensor
+    corrected: torch.Tensor
+    first_random: int
 
 
 def shell_radii(size: int) -> torch.Tensor:
@@ -50,6 +64,28 @@ def fsc(first: torch.Tensor, second: torch.Tensor, *, cryodrgn_shells: bool = Fa
     return curve
 
 
+def corrected_fsc(halves: torch.Tensor, mask: torch.Tensor) -> HalfMapCurves:
+    """Correlate `(2, D, D, D)` half maps under a `(D, D, D)` mask, and take out the correlation that the mask makes.
+
+    From the shell in which the unmasked FSC falls below 0.8, each half gets random phases of its own. What still
+    correlates there under the mask, n, is the mask's doing, and the corrected curve is (masked - n) / (1 - n).
+    That is the high-resolution noise substitution of Chen et al. (2013).
+    """
+    size, generator = len(mask), torch.Generator().manual_seed(0)
+    unmasked, masked = fsc(*halves), fsc(*halves * mask)
+    first_random = int((unmasked >= _RANDOMISE_BELOW).cumprod(0).sum())
+    is_kept = shell_radii(size).round() < first_random
+
+    def scrambled(half: torch.Tensor) -> torch.Tensor:
+        phases = torch.fft.rfftn(torch.randn(half.shape, generator=generator)).sgn()  # symmetric, as a real map's are
+        return torch.fft.irfftn(torch.fft.rfftn(half) * phases.masked_fill_(is_kept, 1), half.shape) * mask
+
+    randomised, corrected = fsc(*map(scrambled, halves)), masked.clone()
+    beyond = slice(first_random + _SETTLING_SHELLS, None)
+    corrected[beyond] = ((masked - randomised) / (1 - randomised).clamp(min=1e-6))[beyond].clamp(min=-1)
+    return HalfMapCurves(unmasked, masked, randomised, corrected, first_random)
+
+
 def fsc_auc(curve: torch.Tensor) -> torch.Tensor:
     """Return the area under `(..., D // 2)` curves, over cycles per voxel. The most is ½ - 1 / D."""
     return torch.trapezoid(curve, dx=1 / (2 * curve.shape[-1]))
@@ -58,6 +94,11 @@ def fsc_auc(curve: torch.Tensor) -> torch.Tensor:
 def per_image_fsc_auc(maps: Iterable[torch.Tensor], truths: Iterable[torch.Tensor]) -> float:
     """Return the mean FSC-AUC of `(D, D, D)` maps, each decoded from one image, against those images' true maps."""
     return float(torch.stack([fsc_auc(fsc(*pair)) for pair in zip(maps, truths, strict=True)]).mean())
+
+
+def resolution(curve: torch.Tensor, field_of_view: float, threshold: float = HALF_MAP_THRESHOLD) -> float:
+    """Return the length, in the unit of `field_of_view`, at which a curve first falls below the threshold."""
+    return field_of_view / max(last_shell_above(curve, threshold), 1)
 
 
 def last_shell_above(curve: torch.Tensor, threshold: float) -> float:

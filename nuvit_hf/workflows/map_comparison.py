@@ -10,7 +10,7 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.maps import read_map, read_mask
 from nuvit_hf.metrics import fsc as metric
 
-THRESHOLDS = (0.5, 0.143)
+THRESHOLDS = (0.5, metric.HALF_MAP_THRESHOLD)
 
 
 def fsc(
@@ -36,7 +36,7 @@ def fsc(
     width = size * (pixel_size or 1)
     return {
         "auc": float(metric.fsc_auc(curve)),
-        **{f"resolution_{x}": width / max(metric.last_shell_above(curve, x), 1) for x in THRESHOLDS},
+        **{f"resolution_{x}": metric.resolution(curve, width, x) for x in THRESHOLDS},
         "unit": "Å" if pixel_size else "pixels",
         "frequency": [shell / size for shell in range(len(curve))],
         "fsc": curve.tolist(),

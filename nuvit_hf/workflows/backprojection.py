@@ -1,0 +1,151 @@
+"""`nuvit backproject`: the map of any subset of particles, with its half maps and resolution, and no network."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from nuvit_hf.analysis.backprojection import filter_shells, flatten_outside, fsc_gains, wiener_gains
+from nuvit_hf.analysis.masks import automatic_mask, sphere
+from nuvit_hf.analysis.sharpening import apply_b_factor, flip_hand
+from nuvit_hf.analysis.sign import SURE_SIGN
+from nuvit_hf.data.particle_source import ParticleFiles
+from nuvit_hf.data.particle_stream import ParticleStream
+from nuvit_hf.io import InputError, Particles
+from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.indices import Indices
+from nuvit_hf.io.maps import read_mask, write_map
+from nuvit_hf.io.subsets import original_rows
+from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, corrected_fsc, resolution
+from nuvit_hf.report.backprojection import independence_text, write_fsc
+from nuvit_hf.train.hardware import keep_freed_memory
+from nuvit_hf.workflows.consensus import backproject_halves
+from nuvit_hf.workflows.run_particles import finished_record
+from nuvit_hf.workflows.selection import choose_particles
+
+MIN_BOX = 16
+_MOST_GAIN = 1e6  # of a B-factor at the Nyquist frequency. Beyond it, float32's rounding errors swamp the map
+_LEAST_SIGNAL = 0.04  # the share of a shell's power that counts as signal, however little the halves agree
+logger = logging.getLogger(__name__)
+
+
+def backproject(
+    particles: str | Path,
+    out: str | Path,
+    *,
+    indices: Indices | None = None,
+    run: str | Path | None = None,
+    clusters: Sequence[int] = (),
+    max_outlier_score: float | None = None,
+    complement: bool = False,
+    mask: str | Path | None = None,
+    box_size: int | None = None,
+    flip: bool = False,
+    b_factor: float = 0.0,
+    **files: Unpack[ParticleFiles],
+) -> dict[str, Any]:
+    """Map the particles that `selection.choose_particles` keeps, by default all, into the new folder `out`.
+
+    Args:
+        mask: An MRC mask in the hand of the poses, in place of the automatic one.
+        box_size: Fourier-crop to this even box. By default, the images' own.
+        flip: Mirror every map that is written, and the mask.
+        b_factor: In Å², for the filtered map. A negative one sharpens.
+    Returns:
+        What `results.json` records, among it "resolution_angstrom" and, in words, the "independence" of the halves.
+    """
+    out = Path(out).expanduser()
+    refuse_existing(out)
+    chosen = choose_particles(particles, indices, run, clusters, max_outlier_score, complement, **files)
+    chosen.require("poses", "ctf")
+    size, width = _box_size(chosen, box_size), chosen.field_of_view_angstrom or math.nan
+    pixel_size = width / size
+    if not (lowest := -16 * pixel_size**2 * math.log(_MOST_GAIN)) <= b_factor < math.inf:
+        raise InputError(f"--b-factor {b_factor:g} would leave only noise. Give one above {lowest:.0f} Å².")
+    given_mask = None if mask is None else torch.from_numpy(read_mask(mask, size, pixel_size))
+    rows = original_rows(chosen)
+    is_narrowed = len(clusters) or max_outlier_score is not None or indices is not None
+    band = _band(Path(run)) if run and is_narrowed else None
+
+    keep_freed_memory()
+    stream = ParticleStream.calibrated(chosen, np.arange(len(chosen)), size)
+    half_sizes = stream.half_sets(np.arange(len(chosen))).bincount(minlength=2).tolist()
+    if not min(half_sizes):
+        raise InputError(
+            f"The {len(chosen):,} chosen particle(s) of {chosen.path} all lie in one half set, so there is no second "
+            "half map. Choose particles from both."
+        )
+    halves, density = _maps(stream, size)
+    weights = automatic_mask(halves) if given_mask is None else given_mask
+    curves = corrected_fsc(halves, weights)
+    results: dict[str, Any] = {
+        "particle_file": str(chosen.path),
+        "particles": len(chosen),
+        "half_sizes": half_sizes,
+        "own_half_sets": chosen.half_set is not None,
+        "latent_band_angstrom": band,
+        "box_size": size,
+        "pixel_size_angstrom": pixel_size,
+        "light_on_dark": stream.stored_light_on_dark,
+        "mask": "automatic" if mask is None else str(mask),
+        "hand_flipped": flip,
+        "b_factor": b_factor,
+        "resolution_angstrom": resolution(curves.corrected, width),
+        "unmasked_resolution_angstrom": resolution(curves.unmasked, width),
+        "limited_by_box": bool(curves.corrected.min() >= HALF_MAP_THRESHOLD),
+    }
+    results["independence"] = independence_text(results)
+    _warn(stream, results["resolution_angstrom"])
+
+    filtered = apply_b_factor(filter_shells(density, fsc_gains(curves.corrected)), b_factor, pixel_size)
+    maps = {"map": density, "map_filtered": filtered, "half_map_1": halves[0], "half_map_2": halves[1], "mask": weights}
+    with atomic_path(out) as folder:
+        folder.mkdir()
+        for stem, volume in maps.items():
+            write_map(folder / f"{stem}.mrc", (flip_hand(volume) if flip else volume).numpy(), pixel_size)
+        np.save(folder / "indices.npy", rows)
+        write_fsc(folder, curves, results)
+        (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+    return results
+
+
+def _box_size(particles: Particles, wanted: int | None) -> int:
+    particles.check_stacks()
+    if (largest := particles.common_box_size) < MIN_BOX:
+        raise InputError(f"{particles.path} has a box of {largest}, below {MIN_BOX}. Extract it with less binning.")
+    if wanted is not None and (wanted % 2 or not MIN_BOX <= wanted <= largest):
+        raise InputError(f"--box-size is {wanted}. For {particles.path}, give an even one from {MIN_BOX} to {largest}.")
+    return wanted or largest
+
+
+def _maps(stream: ParticleStream, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the `(2, D, D, D)` half maps and the `(D, D, D)` map of all the particles, on the images' scale.
+
+    The corners of the box, which only some views see, are flattened.
+    """
+    sums, ball = backproject_halves(stream, np.arange(len(stream.particles)), size), sphere(size)
+    halves, both = torch.stack([flatten_outside(half, ball) for half in sums.maps()[:, 0]]), sums.merged()
+    del sums
+    density = flatten_outside(both.maps(1 / wiener_gains(halves).clamp(min=_LEAST_SIGNAL) - 1)[0], ball)
+    return halves * stream.map_scale(size), density * stream.map_scale(size)
+
+
+def _band(run: Path) -> float:
+    """Return the resolution in Å up to which the run's encoder saw the images."""
+    return finished_record(run.expanduser())["results"]["band_resolution_angstrom"]
+
+
+def _warn(stream: ParticleStream, resolution_angstrom: float) -> None:
+    if abs(stream.sign_score) <= SURE_SIGN:
+        logger.warning("Warning: these particles do not show their sign clearly, so the density may be negative.")
+    if (limit := stream.particles.resolution_limit_angstrom) and resolution_angstrom < limit:
+        logger.warning(
+            "Warning: the file's higher-order aberrations are not applied, and may distort both half maps alike "
+            "beyond %.1f Å.",
+            limit,
+        )

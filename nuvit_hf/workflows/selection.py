@@ -1,0 +1,122 @@
+"""`nuvit select`: choose particles by their indices or by a run's analysis, and write them as a subset."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from nuvit_hf.io import InputError, Particles, read_particles
+from nuvit_hf.io.atomic import refuse_existing
+from nuvit_hf.io.errors import first_line
+from nuvit_hf.io.indices import Indices, read_indices
+from nuvit_hf.io.subsets import indices_beside, needed_data_dir, write_subset
+from nuvit_hf.workflows.run_particles import analysis_file, run_particles
+
+if TYPE_CHECKING:
+    from nuvit_hf.data.particle_source import ParticleFiles
+
+logger = logging.getLogger(__name__)
+
+
+def select(
+    particles: str | Path,
+    out: str | Path,
+    *,
+    indices: Indices | None = None,
+    run: str | Path | None = None,
+    clusters: Sequence[int] = (),
+    max_outlier_score: float | None = None,
+    complement: bool = False,
+    **files: "Unpack[ParticleFiles]",
+) -> dict[str, Any]:
+    """Write the rows that `choose_particles` keeps to the new `.star` or `.cs` file `out`, and their indices beside it.
+
+    An `out` that ends in `.npy` gets the indices alone.
+
+    Returns:
+        "kept" and "total", the numbers of rows; "files", the paths written; and "data_dir", the folder to give as
+        `--data-dir` when the subset is read, or None if it needs none.
+    """
+    out = Path(out).expanduser()
+    if indices is None and run is None and not len(clusters) and max_outlier_score is None:
+        raise InputError("Nothing says which particles to keep. Give --indices FILE, or --run RUN with --cluster N.")
+    refuse_existing(out)
+    chosen = choose_particles(particles, indices, run, clusters, max_outlier_score, complement, **files)
+    written = write_subset(chosen, out)
+    data_dir = needed_data_dir(chosen, out) if "subset" in written else None
+    return {"kept": len(chosen), "total": chosen.file_length, "files": written, "data_dir": data_dir}
+
+
+def choose_particles(
+    particles: str | Path,
+    indices: Indices | None,
+    run: str | Path | None,
+    clusters: Sequence[int],
+    max_outlier_score: float | None,
+    complement: bool,
+    **files: "Unpack[ParticleFiles]",
+) -> Particles:
+    """Return the particles that meet every condition given.
+
+    Args:
+        indices: Rows of the file, from 0, in any form that `io.indices.read_indices` takes.
+        run: A run of `reconstruct` on this file, or one of its analyses. Only its particles can be chosen, also
+            by `complement`.
+        clusters: Numbers of the run's clusters, from 1.
+        max_outlier_score: The highest of the run's outlier scores to keep, in robust standard deviations.
+        complement: Return the other particles instead.
+        files: The options of `io.read_particles`.
+    """
+    if run is not None:
+        run = Path(run).expanduser()
+        found = run_particles(run, particles, **files)
+        keep = _by_analysis(run, len(found), clusters, max_outlier_score)
+    elif len(clusters) or max_outlier_score is not None:
+        raise InputError("--cluster and --max-outlier-score come from a run's analysis. Add --run with its folder.")
+    else:
+        found = read_particles(particles, **files)
+        keep = np.ones(len(found), bool)
+    if indices is not None:
+        if indices_beside(found.path).is_file():
+            logger.warning(
+                "Warning: %s is itself a subset, and --indices count its own rows. For indices that NUViT wrote, "
+                "name the original file instead.",
+                found.path,
+            )
+        keep &= np.isin(found.rows, read_indices(indices, found.file_length))
+    if complement:
+        keep = ~keep
+    if not keep.any():
+        among = f"the {len(found):,} particles of {run or found.path}"
+        if complement:
+            raise InputError(f"The selection holds all {among}, so its complement is empty. Select fewer.")
+        raise InputError(f"None of {among} meets all the conditions. Loosen one, or leave it out.")
+    return found.subset(keep)
+
+
+def _by_analysis(run: Path, count: int, clusters: Sequence[int], max_outlier_score: float | None) -> np.ndarray:
+    """Return a `(count,)` mask of the run's particles."""
+    keep = np.ones(count, bool)
+    if len(clusters):
+        labels = _per_particle(run, "clusters.npy", count)
+        if unknown := sorted(set(clusters) - set(np.unique(labels))):
+            raise InputError(f"{run} has no cluster {unknown[0]}. Choose from 1 to {labels.max()}.")
+        keep &= np.isin(labels, clusters)
+    if max_outlier_score is not None:
+        keep &= _per_particle(run, "outlier_scores.npy", count) <= max_outlier_score
+    return keep
+
+
+def _per_particle(run: Path, name: str, count: int) -> np.ndarray:
+    path, fix = analysis_file(run, name), f"Make it with: nuvit analyze {run}"
+    try:
+        values = np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(
+            f"{path} cannot be read ({getattr(error, 'strerror', None) or first_line(error)}). {fix}"
+        ) from error
+    if values.shape != (count,):
+        raise InputError(f"{path} has shape {values.shape}, but the run has {count:,} particles. {fix}")
+    return values
