@@ -110,8 +110,8 @@ def unexplained_detail(images: NDArray[np.float32]) -> float:
     values, and the share is near 0. Slices show different things, and it is near 1. It is NaN for equal images.
     """
     images = images / images.max()
-    blurred = ndimage.gaussian_filter(images, 1.5, mode="wrap", axes=(-2, -1))
-    detail = images - blurred
+    blurred = ndimage.gaussian_filter(images, 1.5, axes=(-2, -1))
+    detail, blurred = (part[..., 1:-1, 1:-1] for part in (images - blurred, blurred))  # opposite edges mix at the rim
 
     def residual(direction: NDArray[np.float32]) -> float:
         along = (detail * direction).sum(axis=0) ** 2 / ((direction**2).sum(axis=0) + 1e-20)

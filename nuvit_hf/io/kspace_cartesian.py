@@ -130,9 +130,14 @@ def _centre_frequency(values: Samples, axis: int) -> Samples:
 def _centre_object(values: Samples) -> Samples:
     """Move an object that wraps around the image's edges to its middle, as `fft2` without `ifftshift` calls for."""
     images = np.abs(centred_inverse(_sampled_centre(values), (-3, -2, -1)))
+    votes = {}  # 1 if the edge is bright and the middle dark, -1 for the reverse, 0 if unclear
     for axis in -3, -2, -1:
-        profile, size = np.sqrt(_energy(images, axis)), values.shape[axis]
-        if profile[0] > max(profile.max() / 2, 2 * profile[len(profile) // 2]):
+        profile = np.sqrt(_energy(images, axis))
+        edge, centre, bright = profile[0], profile[len(profile) // 2], profile.max() / 2
+        votes[axis] = int(edge > max(bright, 2 * centre)) - int(centre > max(bright, 2 * edge))
+    for axis, vote in votes.items():
+        if (vote or sum(votes.values())) > 0:
+            size = values.shape[axis]
             ramp = np.exp(2j * np.pi * (np.arange(size) - size // 2) * (size // 2) / size).astype(np.complex64)
             values = values * ramp.reshape(-1, *[1] * (-axis - 1))
     return values

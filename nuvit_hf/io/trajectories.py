@@ -139,7 +139,7 @@ def _fit(path: Path, values: Samples, names: list[str] | None, points: NDArray[n
 def _grid_centre(values: Samples, radians: NDArray[np.float32], shape: tuple[int, int], side: int = 32) -> Samples:
     """Return the middle `(..., side, side)` of Cartesian k-space, roughly, from `(..., samples)` by a direct sum."""
     side = min(side, *shape)
-    cycles = radians * np.float32(shape) / (2 * np.pi)
+    cycles = radians * np.array(shape, np.float32) / (2 * np.pi)
     radius = np.linalg.norm(cycles, axis=1)
     near = radius < side / 2
     ring = radius[near].round().astype(int)
