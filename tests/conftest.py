@@ -1,5 +1,7 @@
 import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -30,3 +32,27 @@ def shared_data():
 @pytest.fixture(scope="session")
 def hub_socket():
     return _hub_socket
+
+
+@pytest.fixture
+def launch():
+    """Run the command as two CPU processes on loopback, under "torchrun" or "accelerate", and return its output."""
+
+    def run(launcher, *arguments):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        options = {
+            "torchrun": f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}",
+            # --multi_gpu is how accelerate starts several processes without MPI; with no GPU visible they use the CPU.
+            "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 "
+            f"--main_process_ip 127.0.0.1 --main_process_port {port}",
+        }
+        command = [sys.executable, "-m", *options[launcher].split(), "-m", "nuvit_hf", *map(str, arguments)]
+        loopback = socket.if_indextoname(1)
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+        assert result.returncode == 0, result.stderr[-4000:]
+        return result.stdout + result.stderr
+
+    return run

@@ -1,5 +1,6 @@
 """The `nuvit` command."""
 
+import io
 import logging
 import os
 import sys
@@ -58,11 +59,14 @@ def main() -> None:
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
     os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "10")  # keeps log files short
+    if os.environ.get("RANK", "0") != "0":  # under a launcher, the main process speaks for all, except in errors
+        os.environ["TQDM_DISABLE"], sys.stdout = "1", io.StringIO()
+        logging.disable(logging.WARNING)
     logger = logging.getLogger("nuvit_hf")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     try:
-        app()
+        app(prog_name="nuvit")
     except InputError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:

@@ -80,7 +80,7 @@ class BatchedArrays(torch.utils.data.Dataset):
             slices = np.repeat(self._slice_ends[rows] - counts.cumsum(), counts) + np.arange(counts.sum())
         return {name: array[slices if name == "pixel_values" else rows] for name, array in self.arrays.items()}
 
-    def __getitems__(self, positions: Sequence[int]) -> Batch:
+    def __getitems__(self, positions: Sequence[int] | Rows) -> Batch:
         index = np.asarray(positions)
         batch = {name: torch.from_numpy(array) for name, array in self.take(self.rows[index]).items()}
         if self.augment is not None and "pixel_values" in batch:
@@ -89,6 +89,6 @@ class BatchedArrays(torch.utils.data.Dataset):
         return batch
 
 
-def keep_batch(batch: Batch) -> Batch:
-    """The collator for `BatchedArrays`."""
-    return batch
+def keep_batch(batch: Batch | list[Batch]) -> Batch:
+    """The collator for data sets that make their own batches, and return one alone or as a list of one."""
+    return batch[0] if isinstance(batch, list) else batch

@@ -79,7 +79,7 @@ class FileSource(ImageSource):
 
     def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
         options = (self.entries[row].options for row in rows[self._is_mri[rows]])
-        yield np.array([repr([value for name, value in sorted(x.items()) if name != "trajectory"]) for x in options])
+        yield np.array([repr([str(value) for name, value in sorted(x.items()) if name != "trajectory"]) for x in options])
 
     def survey(self, rows: Rows) -> Survey:
         mri, images = rows[self._is_mri[rows]], rows[~self._is_mri[rows]]

@@ -38,10 +38,6 @@ def table_entries(table: pd.DataFrame, origin: Path, options: KSpaceOptions) -> 
         given: Any = {name: cells[column] for name, column in own.items() if column and cells[column]}
         if "trajectory" in given:
             given["trajectory"] = _locate(given["trajectory"], origin) or given["trajectory"]
-        if "matrix" in given:
-            if not (side := canonical_number(given["matrix"])).isdecimal():
-                raise InputError(f"{row}: matrix is {side!r}. Give the image's side as one whole number.")
-            given["matrix"] = int(side)
         entries.append(Entry(path, options | given, row))
     return entries
 

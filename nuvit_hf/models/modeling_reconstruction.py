@@ -115,15 +115,26 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
 
     @can_return_tuple
     def forward(
-        self, spectra: torch.Tensor, ctf: torch.Tensor, rotations: torch.Tensor, return_loss: bool = True, **kwargs: Any
+        self,
+        spectra: torch.Tensor,
+        ctf: torch.Tensor,
+        rotations: torch.Tensor,
+        return_loss: bool = True,
+        noise: torch.Tensor | None = None,
+        **kwargs: Any,
     ) -> ReconstructionOutput:
-        """Embed particles, given as the fields of a `ParticleBatch` on a box of `config.image_size`."""
+        """Embed particles, given as the fields of a `ParticleBatch` on a box of `config.image_size`.
+
+        In training, latents are drawn from their posterior with the `(B, latent_size)` normal `noise`, or with new.
+        """
         batch = ParticleBatch(spectra, ctf, rotations)
         fit = self.volumes(batch)
         mean, log_variance = self.posterior(batch, fit)
         loss = None
         if return_loss:
-            drawn = mean + torch.randn_like(mean) * (log_variance / 2).exp() if self.training else mean
+            drawn = mean
+            if self.training:
+                drawn = mean + (torch.randn_like(mean) if noise is None else noise) * (log_variance / 2).exp()
             divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
             loss = (divergence - self.decoder(drawn.to(self.dtype), fit, batch)).mean()
         return ReconstructionOutput(loss=loss, latents=self.latents(batch, fit, mean), contrast=fit.contrast)

@@ -38,7 +38,11 @@ def _compute(record: dict[str, Any]) -> str:
     last = record["history"][-1]
     if "core_seconds" not in last:
         return record["hardware"]
-    seconds, unit = (last["core_seconds"], "core-") if "core(s)" in record["hardware"] else (last["seconds"], "")
+    seconds, unit = (
+        (last["core_seconds"], "core-")
+        if re.fullmatch(r"[^×]* core\(s\)", record["hardware"])
+        else (last["seconds"], "")
+    )
     amount = f"{seconds / 3600:.1f} {unit}hours" if seconds > 3600 else f"{seconds / 60:.1f} {unit}minutes"
     return f"{amount} of training steps, on {record['hardware']}"
 

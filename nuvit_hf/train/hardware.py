@@ -13,8 +13,10 @@ def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def describe_hardware() -> str:
+def describe_hardware(process_count: int = 1) -> str:
     """Name what training runs on."""
+    if process_count > 1:
+        return f"{process_count} × {describe_hardware()}"
     if best_device().type == "cuda":
         return torch.cuda.get_device_name()
     processor = f"{torch.cpu.get_capabilities().get('cpu_name', 'a CPU')} on {torch.get_num_threads()} core(s)"

@@ -1,8 +1,6 @@
 """The one training loop: transformers' `Trainer`, with progress, checkpoints and resuming."""
 
-import logging
 import math
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,43 +9,47 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError
 from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from nuvit_hf.data.batches import BatchedArrays, keep_batch
+from nuvit_hf.data.batches import Batch, BatchedArrays, keep_batch
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.train.checkpoints import Checkpoints, last_checkpoint
 from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
+from nuvit_hf.train.processes import is_main, processes
 from nuvit_hf.train.recipe import Recipe, Schedule
 from nuvit_hf.train.run_folder import CHECKPOINTS
+from nuvit_hf.train.steps import Steps
 
-_COMPLETE = "complete"
 _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10
 _LARGEST_WEIGHT = 20  # beyond this, a class of one or two examples would steer the whole run
 _CLOCKS = {"seconds": time.monotonic, "core_seconds": time.process_time}
-logger = logging.getLogger(__name__)
+Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class _Monitor(TrainerCallback):
-    """Show progress, log the time spent, stop on a loss that is not finite, and mark each checkpoint once whole."""
+    """Start each epoch, show progress, log the time spent, and stop on a loss that is not finite."""
 
-    def __init__(self, train_set: BatchedArrays) -> None:
-        self.train_set = train_set
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
         self.shown: dict[str, str] = {}
         self.bar = tqdm(disable=True)
         self.origins: dict[str, float] = {}
 
     def on_train_begin(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar = tqdm(total=state.max_steps, initial=state.global_step, desc="Training", unit="step")
+        if is_main():
+            self.bar = tqdm(total=state.max_steps, initial=state.global_step, desc="Training", unit="step")
         earlier = state.log_history[-1] if state.log_history else {}
         self.origins = {name: clock() - earlier.get(name, 0) for name, clock in _CLOCKS.items()}
 
     def on_epoch_begin(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
-        self.train_set.set_epoch(int(state.epoch or 0))
+        self.steps.set_epoch(state.global_step * self.steps.parts // len(self.steps))
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar.update()
@@ -63,25 +65,26 @@ class _Monitor(TrainerCallback):
         self.shown |= {shown: f"{logs[name]:.3f}" for name, shown in names.items() if name in logs}
         self.bar.set_postfix(self.shown, refresh=False)
 
-    def on_save(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
-        Path(args.output_dir, f"checkpoint-{state.global_step}", _COMPLETE).touch()
+
+class _Trainer(Trainer):
+    """Takes its batches from `Steps`. Without a `label_loss`, the loss is the model's own."""
+
+    label_loss: Loss | None = None
+
+    def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
+        outputs = model(**{name: x for name, x in inputs.items() if name not in ("share", "labels")})
+        loss = outputs.loss if self.label_loss is None else self.label_loss(outputs.logits, inputs["labels"])
+        loss = loss * inputs.get("share", 1)
+        return (loss, outputs) if return_outputs else loss
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        except (RuntimeError, SafetensorError) as error:  # how torch and safetensors report a full disk
+            raise OSError(f"A checkpoint could not be written to {self.args.output_dir}") from error
 
 
-def _last_checkpoint(folder: Path) -> Path | None:
-    """Return the newest whole checkpoint, and remove any that a kill cut short."""
-    whole = {}
-    for path in folder.glob("checkpoint-*"):
-        if (path / _COMPLETE).exists():
-            whole[int(path.name.rpartition("-")[2])] = path
-        else:
-            shutil.rmtree(path)
-    if not whole:
-        return None
-    logger.info("Resuming from step %d", max(whole))
-    return whole[max(whole)]
-
-
-def _classification_loss(labels: NDArray[np.int64], schedule: Schedule) -> Callable[..., torch.Tensor]:
+def _classification_loss(labels: NDArray[np.int64], schedule: Schedule) -> Loss:
     """Return smoothed cross-entropy, weighted for the training `labels`' imbalance so that the mean weight is 1.
 
     torch's own class weights would weight the smoothing too, which makes a rare class the answer to everything.
@@ -90,8 +93,8 @@ def _classification_loss(labels: NDArray[np.int64], schedule: Schedule) -> Calla
     weights = (counts.max() / counts).pow(schedule.class_balance).clamp(max=_LARGEST_WEIGHT)
     weights *= counts.sum() / (weights @ counts)
 
-    def loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: object = None) -> torch.Tensor:
-        each = cross_entropy(outputs.logits.float(), labels, reduction="none", label_smoothing=schedule.label_smoothing)
+    def loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        each = cross_entropy(logits.float(), labels, reduction="none", label_smoothing=schedule.label_smoothing)
         return (each * weights.to(labels.device)[labels]).mean()
 
     return loss
@@ -106,15 +109,18 @@ def fit(
     score: Callable[[Any], dict[str, float]] | None = None,
 ) -> list[dict[str, float]]:
     """Train the model in place, from the last checkpoint in the run folder if there is one. Return `Trainer`'s log."""
-    schedule, device = recipe.training, best_device()
-    steps = math.ceil(schedule.epochs * math.ceil(len(train_set) / schedule.batch_size))
+    schedule, device, parts = recipe.training, best_device(), processes().num_processes
+    labels = train_set.arrays.get("labels")
+    epoch = Steps(train_set, schedule.batch_size, parts, recipe.seed, model.config.latent_size if labels is None else 0)
+    steps = math.ceil(schedule.epochs * len(epoch) / parts)
     logging_steps = max(1, steps // (_CHECKPOINTS_PER_RUN * _LOGS_PER_CHECKPOINT))
     checkpoint_steps = logging_steps * max(1, steps // (_CHECKPOINTS_PER_RUN * logging_steps))
     arguments = TrainingArguments(
         output_dir=str(folder / CHECKPOINTS),
         max_steps=steps,
-        per_device_train_batch_size=schedule.batch_size,
-        per_device_eval_batch_size=schedule.batch_size,
+        per_device_train_batch_size=1,  # an item of `Steps`
+        train_sampling_strategy="sequential",
+        per_device_eval_batch_size=math.ceil(schedule.batch_size / parts),
         bf16=schedule.precision == "bfloat16",
         use_cpu=device.type == "cpu",
         seed=recipe.seed,
@@ -127,33 +133,33 @@ def fit(
         save_total_limit=2,
         remove_unused_columns=False,
         dataloader_pin_memory=device.type == "cuda",
+        ddp_find_unused_parameters=False,
         disable_tqdm=True,
         report_to="none",
     )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would multiply the recipe's batch size
-    optimizer, monitor = make_optimizer(model.to(arguments.device), schedule), _Monitor(train_set)
-    labels = train_set.arrays.get("labels")
-    trainer = Trainer(
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would split a scan from its slices
+    optimizer, monitor = make_optimizer(model.to(arguments.device), schedule), _Monitor(epoch)
+    trainer = _Trainer(
         model,
         arguments,
         data_collator=keep_batch,
-        train_dataset=train_set,
+        train_dataset=epoch,
         eval_dataset=validation_set,
-        compute_loss_func=None if labels is None else _classification_loss(labels[train_set.rows], schedule),
         compute_metrics=score,
-        callbacks=[monitor],
+        callbacks=[monitor, Checkpoints()],
         optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),
     )
+    trainer.label_loss = None if labels is None else _classification_loss(labels[train_set.rows], schedule)
     trainer.remove_callback(PrinterCallback)
     bars_were_on = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()  # every checkpoint would draw one across ours
     try:
-        trainer.train(resume_from_checkpoint=_last_checkpoint(folder / CHECKPOINTS))
+        trainer.train(resume_from_checkpoint=last_checkpoint(folder / CHECKPOINTS))
     finally:
         monitor.bar.close()
         if bars_were_on:
             transformers_logging.enable_progress_bar()
-        if not any((folder / CHECKPOINTS).iterdir()):
+        if is_main() and not any((folder / CHECKPOINTS).iterdir()):
             (folder / CHECKPOINTS).rmdir()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()  # later scores are float32, as users' are
     return trainer.state.log_history

@@ -1,22 +1,25 @@
 """A run folder: who may write to it, and the record that says what it holds."""
 
 import json
+import logging
 import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from nuvit_hf import __version__
 from nuvit_hf.data.class_folders import RUN_RECORD
 from nuvit_hf.io.atomic import SCRATCH_PREFIX, atomic_path
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.train.hardware import describe_hardware
+from nuvit_hf.train.processes import from_main, is_main, processes
 from nuvit_hf.train.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -25,6 +28,7 @@ TRAINED_ON = "trained_on.npy"  # the keys of a classifier's training examples
 Record = dict[str, Any]
 _LOCK = ".lock"
 _LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "numpy")
+logger = logging.getLogger(__name__)
 
 
 def read_record(folder: Path) -> Record | None:
@@ -56,8 +60,11 @@ def finishing(folder: Path, record: Record, recipe: Recipe, *parts: Any) -> Iter
     """
     with TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
         yield Path(scratch)
-        for part in parts:
-            part.save_pretrained(scratch, with_code=False)
+        try:
+            for part in parts:
+                part.save_pretrained(scratch, with_code=False)
+        except SafetensorError as error:
+            raise OSError(f"The model could not be written to {folder}") from error
         Path(scratch, "recipe.yaml").write_text(recipe.as_yaml(), encoding="utf-8")
         for path in Path(scratch).iterdir():
             if path.suffix == ".safetensors":
@@ -71,7 +78,7 @@ def finishing(folder: Path, record: Record, recipe: Recipe, *parts: Any) -> Iter
 
 def refuse_foreign(folder: Path) -> None:
     """Stop if the folder holds anything other than a run."""
-    if not folder.exists() or read_record(folder):
+    if not is_main() or not folder.exists() or read_record(folder):
         return
     if folder.is_file() or any(not path.name.startswith((_LOCK, SCRATCH_PREFIX)) for path in folder.iterdir()):
         raise InputError(f"{folder} already exists and is not a NUViT run. Choose a new or empty folder for --out.")
@@ -87,8 +94,19 @@ def _first_difference(old: Any, new: Any, path: str) -> str | None:
 def claim(folder: Path, identity: Record) -> Iterator[Record]:
     """Hold the folder for the run that `identity` describes, and yield its record, new or as it was left.
 
-    If the block fails before it has saved anything, the folder is given up, so that a corrected command can use it.
+    The main process holds it for all.
     """
+    with _claim(folder, identity) if is_main() else nullcontext({}) as record:
+        try:
+            yield from_main(record)
+        except KeyboardInterrupt:
+            logger.warning("\nStopped. To resume, give the same command again, with the same --out: %s", folder)
+            raise
+
+
+@contextmanager
+def _claim(folder: Path, identity: Record) -> Iterator[Record]:
+    """Lock the folder. If the block fails before it has saved anything, give it up, for a corrected command."""
     refuse_foreign(folder)
     is_ours = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -106,7 +124,7 @@ def claim(folder: Path, identity: Record) -> Iterator[Record]:
                     "format_version": FORMAT_VERSION,
                     **identity,
                     "versions": versions,
-                    "hardware": describe_hardware(),
+                    "hardware": describe_hardware(processes().num_processes),
                 }
                 write_record(folder, record)
             elif difference := _first_difference({key: record.get(key) for key in identity}, identity, ""):

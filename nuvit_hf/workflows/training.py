@@ -23,6 +23,7 @@ from nuvit_hf.report.classification import classification_report
 from nuvit_hf.train.defaults import classification_defaults, for_fine_tuning
 from nuvit_hf.train.hardware import best_device, keep_freed_memory
 from nuvit_hf.train.loop import fit
+from nuvit_hf.train.processes import is_main
 from nuvit_hf.train.recipe import ClassificationRecipe, RecipeSource, read_recipe
 from nuvit_hf.train.run_folder import TRAINED_ON, Record, claim, finishing, refuse_foreign
 from nuvit_hf.workflows.fine_tuning import Pretrained
@@ -52,7 +53,8 @@ def train(
         label_column, group_by, seed: Override the recipe's.
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
-        The scores on the "validation" split, and on the "test" split if the data has one.
+        The scores on the "validation" split, and on the "test" split if the data has one. Under a launcher, only
+        the main process gets them.
     """
     out = Path(out)
     refuse_foreign(out)
@@ -87,7 +89,7 @@ def train(
         else:
             record["hub_data"] = None if Path(data).exists() else data
             _run(splits, resolved, config, start, out, record)
-        return record["results"]
+        return record.get("results", {})
 
 
 def _intervals(examples: Examples, logits: NDArray[np.float32]) -> Record:
@@ -136,6 +138,8 @@ def _run(
     augment = partial(recipe.augmentation.apply, black=-processor.image_mean[0] / processor.image_std[0])
     train_set = BatchedArrays(arrays["train"], augment=augment, seed=recipe.seed)
     history = fit(model, train_set, BatchedArrays(arrays["validation"]), recipe, out, score)
+    if not is_main():
+        return
 
     scored = [name for name in ("validation", "test") if name in splits]
     logits = {

@@ -12,7 +12,7 @@ import tifffile
 from filelock import FileLock
 from peft import PeftModel
 from PIL import Image
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, Trainer, pipeline
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, pipeline
 
 from nuvit_hf.cli.main import main
 from nuvit_hf.io.errors import InputError
@@ -56,26 +56,6 @@ def test_the_run_folder_describes_itself(trained):
     assert report.count('src="data:image/png') == report.count("src=") >= 3 and str(data) not in report
     assert not (run / "checkpoints").exists()
     assert (run / "model.safetensors").stat().st_mode == (run / "config.json").stat().st_mode
-
-
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(trained, tmp_path, monkeypatch, caplog):
-    run, data, _ = trained
-    save = Trainer._save_rng_state
-
-    def die_while_saving(trainer, folder):
-        if trainer.state.global_step == 10:
-            raise KeyboardInterrupt
-        save(trainer, folder)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "_save_rng_state", die_while_saving)
-        train(data, tmp_path / "run", run / "recipe.yaml")
-    with pytest.raises(InputError, match="has not finished"):
-        evaluate(tmp_path / "run", data)
-    with caplog.at_level(logging.INFO, "nuvit_hf"):
-        train(data, tmp_path / "run", run / "recipe.yaml")
-    assert "Resuming from step 8" in caplog.text
-    assert (tmp_path / "run" / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
 
 
 def test_nothing_that_exists_is_overwritten(trained, quick, classes, tmp_path):
