@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Compiling only the modules that get imported takes a fraction of the time, as long as Python may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint browser
 
 install: .venv/.base
 
@@ -13,14 +13,20 @@ demo: .venv/.base
 	test -d runs/lattices || $(BIN)/nuvit simulate lattices --out runs/lattices
 	$(BIN)/nuvit train runs/lattices --recipe training/lattices-demo.yaml --out runs/demo
 
-test: .venv/.all
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+test: .venv/.all browser
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# The report's tests drive Chromium. Where it cannot be installed they skip, or fail if CI is "true".
+browser:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null \
+	|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null; } \
+	|| echo "Chromium is not installed, so the report cannot be tested in a browser. On Debian: sudo apt install chromium"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

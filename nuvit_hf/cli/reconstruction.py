@@ -1,8 +1,8 @@
-"""`nuvit reconstruct`, `embed`, `volumes` and `fsc`."""
+"""`nuvit reconstruct`, `analyze`, `embed`, `volumes` and `fsc`."""
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,10 +15,12 @@ Particles = Annotated[Path, Argument(help="A .star or .cs file, or an .mrcs stac
 def reconstruct(
     particles: Particles,
     out: Run,
+    indices: Annotated[Path | None, Option(help="Use only these rows, from 0: .npy, text or cryoDRGN's .pkl.")] = None,
     mask: Annotated[Path | None, Option(help="A mask around the whole molecule. Automatic by default.")] = None,
     focus_mask: Annotated[Path | None, Option(help="A mask outside which the molecule is held rigid.")] = None,
     recipe: Recipe = None,
     seed: Seed = None,
+    analysis: Annotated[bool, Option(help="Go on to `analyze` with its defaults.")] = True,
     data_dir: DataDir = None,
     passthrough: Passthrough = None,
     poses: Poses = None,
@@ -29,19 +31,60 @@ def reconstruct(
         particles,
         out,
         recipe,
+        indices=indices,
         mask=mask,
         focus_mask=focus_mask,
         seed=seed,
+        analysis=analysis,
         data_dir=data_dir,
         passthrough=passthrough,
         poses=poses,
         ctf=ctf,
     )
-    from nuvit_hf.report.reconstruction import verdict_text
+    from nuvit_hf.report.reconstruction import convergence_text, verdict_text
 
-    print(verdict_text(results))
-    print(f"Maps: {out / ('states' if results['variability_found'] else 'consensus.mrc')}")
-    print(f"Latents: {out / 'z.npy'}\nReport: {out / 'report.html'}")
+    print(verdict_text(results), convergence_text(results), f"Latents: {out / 'z.npy'}", sep="\n")
+    if analysis:
+        from nuvit_hf.workflows.run_particles import ANALYSIS, finished_record
+
+        _print_analysis(finished_record(out / ANALYSIS), out / ANALYSIS, out)
+
+
+def analyze(
+    run: Annotated[Path, Argument(help="A run folder of `reconstruct`.")],
+    out: Annotated[Path | None, Option(help="A new folder. By default RUN/analysis, or RUN/analysis_2 and on.")] = None,
+    clusters: Annotated[int, Option(help="How many clusters to make.")] = 10,
+    frames: Annotated[int, Option(help="Maps in each trajectory.")] = 12,
+    through: Annotated[
+        list[int] | None, Option(help="A cluster for the main trajectory to visit. Repeat it, in order.")
+    ] = None,
+    flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
+    b_factor: Annotated[float, Option(help="In Å². A negative one sharpens the maps.")] = 0.0,
+    box_size: Annotated[int | None, Option(help="Fourier-crop the maps to this box.")] = None,
+) -> None:
+    """Find a run's clusters, trajectories and junk, and write their maps, plots and report."""
+    found = workflows.analyze(
+        run,
+        out,
+        clusters=clusters,
+        frames=frames,
+        through=through or (),
+        flip=flip_hand,
+        b_factor=b_factor,
+        box_size=box_size,
+    )
+    if not found["results"]["variability_found"]:
+        print("No variability was found in this run, so it has no clusters or trajectories.")
+    _print_analysis(found, found["folder"], found["folder"])
+
+
+def _print_analysis(found: dict[str, Any], folder: Path, report_folder: Path) -> None:
+    from nuvit_hf.report.reconstruction import outlier_text
+
+    print(outlier_text(found))
+    if found["results"]["variability_found"]:
+        print("Clusters:", "; ".join(f"{n}: {size:,}" for n, size in enumerate(found["cluster_sizes"], 1)))
+    print(f"Analysis: {folder}\nChimeraX: {folder / 'view.cxc'}\nReport: {report_folder / 'report.html'}")
 
 
 def embed(
@@ -80,4 +123,4 @@ def fsc(
     print(json.dumps(result) if as_json else "\n".join([*lines, f"Area under the curve: {result['auc']:.4f}"]))
 
 
-COMMANDS = (reconstruct, embed, volumes, fsc)
+COMMANDS = (reconstruct, analyze, embed, volumes, fsc)

@@ -1,36 +1,27 @@
 """The report of a reconstruction."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-from numpy.typing import NDArray
+from markupsafe import Markup
 
-from nuvit_hf.report.maps import show_fsc, show_projections
+from nuvit_hf.analysis.outliers import OUTLIER_SCORE
+from nuvit_hf.report.analysis_plots import Plot
+from nuvit_hf.report.explorer import explorer
+from nuvit_hf.report.findings import Findings, States
 from nuvit_hf.report.page import Section, plot_style, provenance, render_page
-from nuvit_hf.report.plots import training_curves
+
+_CONVERGENCE = {
+    "converged": "Training converged: in its second half the validation loss moved by {gain}, within the {allowed}.",
+    "improving": "Training has not converged: in its second half the validation loss still fell by {gain}, over the "
+    "{allowed}. Raise training.epochs in a recipe.",
+    "overfitting": "Training has not converged: in its second half the validation loss rose from its best by more "
+    "than the {allowed}. Lower training.epochs or training.learning_rate in a recipe, or give more particles.",
+    "too_short": "Training was too short to tell whether it converged. Raise training.epochs in a recipe.",
+}
 
 
-class Findings(NamedTuple):
-    """What the report draws.
-
-    Attributes:
-        latents, states: `(N, L)` of the particles, and `(S, L)` of the states whose maps were written.
-        views: `(S, 3, D, D)` those maps summed along z, y and x.
-        consensus, mask: `(D, D, D)`.
-        curve: `(D // 2,)` the masked FSC of the consensus's half maps.
-    """
-
-    latents: NDArray[np.float32]
-    states: NDArray[np.float32]
-    views: NDArray[np.float32]
-    consensus: NDArray[np.float32]
-    mask: NDArray[np.float32]
-    curve: NDArray[np.float32]
-    field_of_view_angstrom: float
-
-
-def verdict_text(results: dict[str, Any]) -> str:
+def verdict_text(results: Mapping[str, Any]) -> str:
     """Put the test of variability into words."""
     evidence = (
         f"The evidence, on Fourier pixels that the encoder did not see, is {results['evidence_standard_errors']:.1f} "
@@ -48,60 +39,74 @@ def verdict_text(results: dict[str, Any]) -> str:
     )
 
 
-def _latent_figure(latents: NDArray[np.float32], states: NDArray[np.float32]) -> Figure:
-    pairs = [(0, second) for second in range(1, min(latents.shape[1], 3))]
-    figure = Figure(figsize=(4.5 * max(len(pairs), 1), 4))
-    if not pairs:
-        axes = figure.subplots()
-        axes.hist(latents[:, 0], 80)
-        axes.set(xlabel="Latent axis 1", ylabel="Particles")
-        places = [[(x, 0) for x in states[:, 0]]]
-    else:
-        for axes, (x, y) in zip(figure.subplots(1, len(pairs), squeeze=False)[0], pairs, strict=True):
-            axes.hexbin(latents[:, x], latents[:, y], gridsize=60, cmap="Blues", mincnt=1, bins="log", linewidths=0)
-            axes.set(xlabel=f"Latent axis {x + 1}", ylabel=f"Latent axis {y + 1}")
-        places = [[(state[x], state[y]) for state in states] for x, y in pairs]
-    for axes, points in zip(figure.axes, places, strict=True):
-        for number, point in enumerate(points):
-            axes.annotate(str(number), point, ha="center", va="center", bbox={"boxstyle": "circle", "fc": "white"})
-    return figure
+def convergence_text(results: Mapping[str, Any]) -> str:
+    """Put the state of training into words."""
+    gain, allowed = abs(results["late_gain_nats"]), results["late_gain_allowed_nats"]
+    return _CONVERGENCE[results["convergence"]].format(
+        gain=f"{gain:.2f} nats a particle", allowed=f"{allowed:.2f} that count as level"
+    )
 
 
-def _states_figure(views: NDArray[np.float32]) -> Figure:
-    figure = Figure(figsize=(10, 3.4))
-    bright = (views > 0.1 * views.max()).any((0, 1))
-    occupied = np.flatnonzero(bright.any(0) | bright.any(1))
-    inside = slice(occupied[0], occupied[-1] + 1)
-    for (direction, state), axes in np.ndenumerate(figure.subplots(3, len(views), squeeze=False)):
-        axes.imshow(views[state, direction, inside, inside], cmap="gray", vmin=0, vmax=views.max(), origin="lower")
-        axes.set_axis_off()
-        if direction == 0:
-            axes.set_title(str(state))
-    return figure
+def outlier_text(analysis: Mapping[str, Any]) -> str:
+    """Put the number of outliers into words."""
+    outliers, count = analysis["outliers"], analysis["particles"]
+    return (
+        f"{outliers:,} of {count:,} particles ({outliers / count:.1%}) have an outlier score above {OUTLIER_SCORE:g}."
+    )
 
 
-def _consensus_figure(findings: Findings) -> Figure:
-    figure = Figure(figsize=(10, 2.6))
-    *projections, curve = figure.subplots(1, 4)
-    show_projections(projections, findings.consensus, findings.mask)
-    show_fsc(curve, findings.curve, findings.field_of_view_angstrom)
-    return figure
+def _state_sections(states: States, plots: Mapping[str, Plot]) -> list[Section]:
+    counts = states.clusters[["cluster", "particles", "outliers"]].to_numpy()
+    rows = [[number, f"{n:,}", f"{n / counts[:, 1].sum():.1%}", f"{bad:,}"] for number, n, bad in counts]
+    shares = ", ".join(f"{share:.0%}" for share in states.space.explained[:3])
+    texts = {
+        "Principal components": f"The first hold {shares} of the variance of the latents, outliers aside.",
+        "UMAP": "Neighbours here are neighbours in the latents. Sizes of islands and of gaps mean little.",
+        "Clusters": "k-means cuts a continuous motion into clusters too, so a cluster need not be a distinct state. "
+        "Each map is that of the cluster's central particle, along z, y and x. The state maps are not independent "
+        "of each other and have no half maps: check a state with nuvit backproject.",
+        "Trajectories": "Each frame is the map of a real particle's latent, on a path through populated regions. "
+        "The order is not one of time.",
+        "Variance": "Where the particles' maps differ from each other, outliers aside.",
+    }
+    names = ("pca", "umap", "clusters", "trajectories", "variance")
+    sections = [Section(*words, figure=plots[x].figure) for words, x in zip(texts.items(), names, strict=True)]
+    sections[2] = sections[2]._replace(table=[["Cluster", "Particles", "Share", "Outliers"], *rows])
+    return sections
 
 
 @plot_style()
-def reconstruction_report(name: str, record: dict[str, Any], findings: Findings) -> str:
-    """Return the HTML for a finished run."""
-    results = record["results"]
-    sections = [Section("Result", verdict_text(results))]
-    if results["variability_found"]:
-        text = "Each particle's latent. The numbers mark the states whose maps are in the folder states."
-        sections.append(Section("Latents", text, figure=_latent_figure(findings.latents, findings.states)))
-        sections.append(Section("States", "Each map along z, y and x.", figure=_states_figure(findings.views)))
-    text = (
-        f"All {record['data']['count']:,} particles, with the mask's outline. Inside the mask, the half maps agree to "
-        f"{results['consensus_resolution_angstrom']:.1f} Å (FSC 0.143, not corrected for the mask)."
+def reconstruction_report(
+    record: Mapping[str, Any], analysis: Mapping[str, Any], findings: Findings, plots: Mapping[str, Plot]
+) -> str:
+    """Return the HTML for a finished run's `record`, and the record of an `analysis` of it."""
+    results, source = record["results"], record["particle_file"]
+    facts = [
+        ["Particle file", source["name"]],
+        ["Particles", f"{analysis['particles']:,} of its {source['rows']:,} rows"],
+        ["Hand", "Flipped" if analysis["hand_flipped"] else "That of the poses"],
+        ["B-factor", f"{analysis['b_factor']:g} Å²"],
+    ]
+    summary = Markup("</p><p>").join([verdict_text(results), convergence_text(results), outlier_text(analysis)])
+    junk = (
+        f"{outlier_text(analysis)} The score says, in robust standard deviations, how poorly an image matches the "
+        "consensus or how much of it is left unexplained, whichever is worse. A real state that is very unlike the "
+        "consensus scores high too, so look before you discard."
     )
-    sections.append(Section("Consensus", text, figure=_consensus_figure(findings)))
-    text = "In nats per particle, counted from the consensus alone. Lower is better."
-    sections.append(Section("Training curves", text, figure=training_curves(record["history"])))
-    return render_page(f"NUViT reconstruction: {name}", sections + provenance(record))
+    worst = "Each has its index and score, and below it the consensus as its pose and CTF should show it."
+    consensus = (
+        "All the particles, with the mask's outline. Inside the mask, the half maps agree to "
+        f"{results['consensus_resolution_angstrom']:.1f} Å (FSC 0.143, not corrected for the mask). They are "
+        "independent if the refinement kept the same half sets apart, and no latent chose the particles."
+    )
+    training = f"{convergence_text(results)} The loss is counted from that of the consensus alone. Lower is better."
+    sections = [
+        Section("Result", summary, facts),
+        Section("Explore", explorer(findings)),
+        *(_state_sections(findings.states, plots) if findings.states else []),
+        Section("Junk", junk, figure=plots["outlier_scores"].figure),
+        Section("The worst particles", worst, figure=plots["worst_particles"].figure),
+        Section("Consensus", consensus, figure=plots["consensus"].figure),
+        Section("Training curves", training, figure=plots["training"].figure),
+    ]
+    return render_page(f"NUViT reconstruction: {analysis['run']}", sections + provenance(record))

@@ -20,4 +20,4 @@ def reconstruction_cost(
     nanoseconds = 30 * stored_box**2 + 250 * points + (150 + changes * change_box / 3.3) * change_points
     nanoseconds += (recipe.training.epochs + 1) * step
     memory = max(100 * box**3, 55 * changes * change_box**3) + 12 * count * band_points
-    return (20 + count * nanoseconds / 1e9) / 60, 1.2 + memory / 1e9
+    return (30 + count * nanoseconds / 1e9) / 60, 1.2 + memory / 1e9

@@ -1,5 +1,6 @@
 """`nuvit embed` and `nuvit volumes`: particles to latents, and latents to maps."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Unpack
 
@@ -10,7 +11,7 @@ from tqdm.auto import tqdm
 
 from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.data.particle_stream import Calibration, ParticleStream
-from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.io import InputError, Particles, read_particles
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
 from nuvit_hf.io.latents import read_latents
 from nuvit_hf.io.maps import write_map
@@ -42,18 +43,25 @@ def embed(
     if out is not None:
         refuse_existing(Path(out))
     found = read_particles(particles, **files)
-    found.require("poses", "ctf")
-    found.check_stacks()
     network, _, calibration = load_reconstruction(model)
-    size = network.config.image_size
-    stream = ParticleStream.like(found, calibration, size)
-    require_same_frame(stream, network.volumes)
-    batches = read_batches(stream, np.arange(len(found)), size, "Embedding")
-    latents = embed_batches(network, (batch for _, batch in batches)).latents.numpy()
+    latents = embed_particles(network, calibration, found)
     if out is not None:
         with atomic_path(Path(out)) as path, path.open("wb") as file:
             np.save(file, latents)
     return latents
+
+
+def embed_particles(
+    network: NUViTForReconstruction, calibration: Calibration, particles: Particles
+) -> NDArray[np.float32]:
+    """Return the `(N, L)` latents of particles that have been read."""
+    particles.require("poses", "ctf")
+    particles.check_stacks()
+    size = network.config.image_size
+    stream = ParticleStream.like(particles, calibration, size)
+    require_same_frame(stream, network.volumes)
+    batches = read_batches(stream, np.arange(len(particles)), size, "Embedding")
+    return embed_batches(network, (batch for _, batch in batches)).latents.numpy()
 
 
 def volumes(model: str | Path, z: str | Path | NDArray[np.floating], out: str | Path) -> list[Path]:
@@ -67,15 +75,17 @@ def volumes(model: str | Path, z: str | Path | NDArray[np.floating], out: str | 
             "every particle: save the few that you want, such as np.load('z.npy')[:10]."
         )
     pixel_size = (calibration.field_of_view_angstrom or np.nan) / len(maps.consensus_support)
-    return write_volumes(network, latents, Path(out), pixel_size)
+    densities = (network.decode_volumes(torch.tensor(latent[None]))[0] for latent in latents)
+    return write_numbered(densities, range(len(latents)), Path(out), "volume", pixel_size)
 
 
-def write_volumes(
-    model: NUViTForReconstruction, latents: NDArray[np.float32], out: Path, pixel_size: float
+def write_numbered(
+    densities: Iterable[torch.Tensor], numbers: range, out: Path, stem: str, pixel_size: float
 ) -> list[Path]:
-    """Write the maps of `(N, L)` latents, numbered from 0."""
-    names = [f"volume_{number:0{max(3, len(str(len(latents))))}d}.mrc" for number in range(len(latents))]
+    """Write `(D, D, D)` maps into the new folder `out`, under names that sort in their order."""
+    names = [f"{stem}_{number:0{max(3, len(str(numbers[-1])))}d}.mrc" for number in numbers]
     with atomic_path(out) as folder:
-        for name, latent in zip(tqdm(names, desc="Writing maps", unit="", delay=2, leave=False), latents, strict=True):
-            write_map(folder / name, model.decode_volumes(torch.tensor(latent[None]))[0].cpu().numpy(), pixel_size)
+        progress = tqdm(names, desc="Writing maps", unit="", delay=2, leave=False)
+        for name, density in zip(progress, densities, strict=True):
+            write_map(folder / name, density.cpu().numpy(), pixel_size)
     return [out / name for name in names]

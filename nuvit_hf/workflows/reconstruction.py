@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
@@ -18,8 +19,10 @@ from nuvit_hf.data.examples import Examples, Rows, sample_rows
 from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource
 from nuvit_hf.data.particle_stream import ParticleStream, usable_box_size
 from nuvit_hf.data.splits import hold_out
-from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.io import InputError
 from nuvit_hf.io.atomic import atomic_path
+from nuvit_hf.io.errors import first_line
+from nuvit_hf.io.indices import Indices
 from nuvit_hf.io.maps import read_mask
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.half_disc import ParticleBatch
@@ -32,10 +35,13 @@ from nuvit_hf.train.hardware import best_device, keep_freed_memory
 from nuvit_hf.train.loop import fit
 from nuvit_hf.train.recipe import ParticleOptions, RecipeSource, ReconstructionRecipe, read_recipe
 from nuvit_hf.train.run_folder import CHECKPOINTS, Record, claim, finishing, refuse_foreign
+from nuvit_hf.workflows.analysis import analyze
 from nuvit_hf.workflows.consensus import Consensus, backproject_halves
 from nuvit_hf.workflows.embedding import add_prototypes, embed_batches
 from nuvit_hf.workflows.pose_checking import POSES_DO_NOT_MATTER, check_sample
 from nuvit_hf.workflows.reconstruction_results import write_results
+from nuvit_hf.workflows.run_particles import ANALYSIS
+from nuvit_hf.workflows.selection import choose_particles
 from nuvit_hf.workflows.state_mapping import make_state_maps
 
 MIN_PARTICLES = 100
@@ -52,16 +58,20 @@ def reconstruct(
     out: str | Path,
     recipe: RecipeSource = None,
     *,
+    indices: Indices | None = None,
     mask: str | Path | None = None,
     focus_mask: str | Path | None = None,
     seed: int | None = None,
+    analysis: bool = True,
     **files: Unpack[ParticleFiles],
 ) -> dict[str, Any]:
     """Reconstruct into the run folder `out`. The same call again resumes it.
 
     Args:
+        indices: The rows of the file to use, from 0, in any form that `io.indices.read_indices` takes.
         mask: An MRC mask around the whole molecule, in place of the automatic one.
         focus_mask: An MRC mask outside which the molecule is held rigid.
+        analysis: Whether to go on to `analyze` once the run is saved.
         files: The options of `io.read_particles`.
     Returns:
         The results that `run.json` records, among them "variability_found".
@@ -69,10 +79,11 @@ def reconstruct(
     out = Path(out)
     refuse_foreign(out)
     given = read_recipe(recipe, ReconstructionRecipe, seed=seed)
-    found = read_particles(particles, **files)
+    found = choose_particles(particles, indices, None, (), None, False, **files)
     found.require("poses", "ctf")
     if (count := len(np.unique(found.image_ids))) < MIN_PARTICLES:
-        raise InputError(f"{found.path} has {count} particles, but a reconstruction needs {MIN_PARTICLES}. Give more.")
+        name = found.path if indices is None else f"The selection from {found.path}"
+        raise InputError(f"{name} has {count} particles, but a reconstruction needs {MIN_PARTICLES}. Give more.")
     source, size = ParticleSource(found), min(usable_box_size(found), MAX_BOX)
     if size < MIN_BOX:
         raise InputError(f"{found.path} has a box of {size} pixels, below {MIN_BOX}. Extract it with less binning.")
@@ -104,19 +115,37 @@ def reconstruct(
     with claim(out, identity) as record:
         if "results" in record:
             logger.info("%s already holds this run, finished.", out)
-            return record["results"]
-        minutes, gigabytes = reconstruction_cost(len(found), found.common_box_size, size, config, resolved)
-        logger.info("Data: %s particles, box %d at %.3g Å", f"{len(found):,}", size, pixel_size)
-        if size < found.common_box_size - 1 and size < MAX_BOX:
-            logger.warning(
-                "The maps stop at %.1f Å, where aberrations that are not applied begin to matter.", 2 * pixel_size
-            )
-        logger.info("Estimate: about %.2g minutes on one CPU core, and %.2g GB of memory", minutes, gigabytes)
-        logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
-        logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
-        consensus = _consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
-        _run(stream, {"train": kept.rows, "validation": held.rows}, consensus, config, resolved, out, record)
+        else:
+            _announce(stream, size, config, resolved)
+            consensus = _consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
+            _run(stream, {"train": kept.rows, "validation": held.rows}, consensus, config, resolved, out, record)
+        if analysis and not (out / ANALYSIS).exists():
+            _analyze_saved_run(out)
         return record["results"]
+
+
+def _announce(stream: ParticleStream, size: int, config: NUViTConfig, recipe: ReconstructionRecipe) -> None:
+    found = stream.particles
+    pixel_size = (found.field_of_view_angstrom or np.nan) / size
+    minutes, gigabytes = reconstruction_cost(len(found), found.common_box_size, size, config, recipe)
+    logger.info("Data: %s particles, box %d at %.3g Å", f"{len(found):,}", size, pixel_size)
+    if size < found.common_box_size - 1 and size < MAX_BOX:
+        logger.warning(
+            "The maps stop at %.1f Å, where aberrations that are not applied begin to matter.", 2 * pixel_size
+        )
+    logger.info("Estimate: about %.2g minutes on one CPU core, and %.2g GB of memory", minutes, gigabytes)
+    logger.info("Recipe:\n%s", recipe.as_yaml(compact=True).rstrip())
+    logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
+
+
+def _analyze_saved_run(out: Path) -> None:
+    try:
+        analyze(out)
+    except Exception as error:
+        raise InputError(
+            f"The model and latents are saved in {out}, but their analysis failed ({first_line(error)}). "
+            f"Try it again with: nuvit analyze {shlex.quote(str(out))}"
+        ) from error
 
 
 def _check(stream: ParticleStream, size: int, options: ParticleOptions) -> bool:
@@ -196,4 +225,4 @@ def _run(
         "light_on_dark": stream.stored_light_on_dark,
     }
     with finishing(out, record, recipe, model, processor) as folder:
-        write_results(folder, out.resolve().name, record, model, embedding._replace(latents=latents), consensus, stream)
+        write_results(folder, record, embedding._replace(latents=latents), consensus, stream)

@@ -1,62 +1,88 @@
-"""The latents, maps and report that a finished reconstruction leaves in its folder."""
+"""The latents, maps and facts about each particle that a finished reconstruction leaves in its folder."""
 
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
-from sklearn.cluster import KMeans
+import pandas as pd
+import torch
 
+from nuvit_hf.analysis.convergence import convergence
+from nuvit_hf.analysis.model_volumes import Projector, grid_size_for
+from nuvit_hf.analysis.outliers import outlier_scores
+from nuvit_hf.data.examples import Rows, sample_rows
 from nuvit_hf.data.particle_stream import ParticleStream
-from nuvit_hf.io.maps import read_map, write_map
+from nuvit_hf.io import Particles
+from nuvit_hf.io.maps import write_map
+from nuvit_hf.io.particle_results import ParticleResults, Thumbnails
+from nuvit_hf.io.subsets import original_rows
 from nuvit_hf.metrics.fsc import fsc, last_shell_above
-from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
-from nuvit_hf.report.reconstruction import Findings, reconstruction_report
+from nuvit_hf.models.half_disc import CPU, half_disc, to_images
+from nuvit_hf.models.resampling import crop_volume
 from nuvit_hf.train.run_folder import Record
 from nuvit_hf.workflows.consensus import Consensus
 from nuvit_hf.workflows.embedding import Embedding
-from nuvit_hf.workflows.latents import write_volumes
-from nuvit_hf.workflows.run_particles import INDICES, describe_file
+from nuvit_hf.workflows.run_particles import describe_file
 
-_STATES = 10
-
-
-def _representatives(latents: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Return the latents nearest to the centres of k-means clusters, in order along the first axis."""
-    sample = latents[:: max(1, len(latents) // 20_000)]
-    nearest = sample[KMeans(_STATES, random_state=0).fit_transform(sample).argmin(0)]
-    return nearest[np.argsort(nearest[:, 0])]
+_THUMBNAILS, _WORST, _THUMBNAIL_BOX = 2000, 24, 48
+_BLUR_SHELLS = 8.0
+_GRAY_RANGE = (0.001, 0.9995)
+_LABELS = {"rlnOpticsGroupName": "optics_group", "rlnClassNumber": "input_class", "alignments3D/class": "input_class"}
 
 
 def write_results(
-    folder: Path,
-    name: str,
-    record: Record,
-    model: NUViTForReconstruction,
-    embedding: Embedding,
-    consensus: Consensus,
-    stream: ParticleStream,
+    folder: Path, record: Record, embedding: Embedding, consensus: Consensus, stream: ParticleStream
 ) -> None:
-    """Write into `folder`, and add the consensus's resolution to the record's results."""
+    """Write into `folder`, and add to the record what the analysis needs."""
     size, width = len(consensus.mask), stream.calibration.field_of_view_angstrom or np.nan
-    latents, curve = embedding.latents.numpy(), fsc(*consensus.halves * consensus.mask)
-    record["results"]["latent_axes"] = latents.shape[1]
-    record["results"]["consensus_resolution_angstrom"] = width / max(last_shell_above(curve, 0.143), 1)
-    record["particle_file"] = describe_file(stream.particles)
-    np.save(folder / INDICES, stream.particles.rows)
-    np.save(folder / "z.npy", latents)
-    np.save(folder / "contrast.npy", embedding.contrast.numpy())
+    curve = fsc(*consensus.halves * consensus.mask)
+    record["results"] |= {
+        "latent_axes": embedding.latents.shape[1],
+        "consensus_resolution_angstrom": width / max(last_shell_above(curve, 0.143), 1),
+        **convergence(record["history"]),
+    }
+    record |= {"consensus_fsc": curve.tolist(), "particle_file": describe_file(stream.particles)}
     densities = {"consensus": consensus.shown(), "half_map_1": consensus.halves[0], "half_map_2": consensus.halves[1]}
     for stem, density in densities.items():
         write_map(folder / f"{stem}.mrc", (density * stream.map_scale(size)).numpy(), width / size)
     write_map(folder / "mask.mrc", consensus.mask.numpy(), width / size)
+    table = _particle_table(stream.particles, embedding)
+    worst = np.argsort(-table["outlier_score"].to_numpy())[:_WORST]
+    ParticleResults(embedding.latents.numpy(), table, _thumbnails(stream, consensus, worst)).save(folder)
 
-    states, views = latents[:0], []
-    if record["results"]["variability_found"]:
-        states = _representatives(latents)
-        for path in write_volumes(model, states, folder / "states", width / size):
-            state = read_map(path).density
-            views.append([state.sum(axis) for axis in range(3)])
-        np.save(folder / "states" / "z.npy", states)
-    shown, mask = densities["consensus"].numpy(), consensus.mask.numpy()
-    findings = Findings(latents, states, np.array(views), shown, mask, curve.numpy(), width)
-    (folder / "report.html").write_text(reconstruction_report(name, record, findings), encoding="utf-8")
+
+def _particle_table(particles: Particles, embedding: Embedding) -> pd.DataFrame:
+    groups = np.ones(len(particles), int) if particles.optics_group is None else particles.optics_group
+    labels = {"optics_group": groups}
+    labels |= {name: particles.column(column) for column, name in _LABELS.items() if column in particles.source.columns}
+    x, y, z = np.asarray(particles.rotations)[:, 2].T
+    numbers = {
+        "defocus_angstrom": (np.asarray(particles.defocus_u) + particles.defocus_v) / 2,
+        "view_tilt_degrees": np.degrees(np.arccos(z.clip(-1, 1))),
+        "view_rot_degrees": np.degrees(np.arctan2(y, x)),
+        **{name: getattr(embedding, name).numpy() for name in ("contrast", "match", "residual")},
+        "outlier_score": outlier_scores(embedding.match.numpy(), embedding.residual.numpy(), groups),
+    }
+    return pd.DataFrame(
+        {
+            "index": original_rows(particles),
+            "stack": pd.Categorical(particles.image_path),
+            "image_number": particles.image_index + 1,
+            **{name: pd.Categorical(values).rename_categories(str) for name, values in labels.items()},
+            **{name: values.astype(np.float32) for name, values in numbers.items()},
+        }
+    )
+
+
+def _thumbnails(stream: ParticleStream, consensus: Consensus, worst: Rows) -> Thumbnails:
+    """Picture the worst particles and a sample of the others: centred, phase-flipped, blurred and light on dark."""
+    size = min(_THUMBNAIL_BOX, len(consensus.mask))
+    rows = np.append(worst, sample_rows(np.delete(np.arange(len(stream.particles)), worst), _THUMBNAILS))
+    batch = stream.batch(rows, size)
+    projector = Projector(crop_volume(consensus.density[None], size), grid_size_for(consensus.support, size))
+    factors = batch.ctf.sign() * (-half_disc(size, CPU).square().sum(1) / 2 / _BLUR_SHELLS**2).exp()
+    images, expected = (
+        to_images(torch.view_as_complex(spectra.contiguous()) * factors[: len(spectra)], size).numpy()
+        for spectra in (batch.spectra, projector(batch.select(slice(len(worst))))[..., 0])
+    )
+    ends = np.quantile(images[len(worst) :], _GRAY_RANGE)
+    return Thumbnails(rows, *(np.interp(x, ends, (0, 255)).round().astype(np.uint8) for x in (images, expected)))

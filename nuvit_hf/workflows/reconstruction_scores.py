@@ -13,7 +13,7 @@ from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.metrics.fsc import per_image_fsc_auc
 from nuvit_hf.metrics.latents import cluster_scores, ring_scores
 from nuvit_hf.workflows.ceiling import read_true_volume
-from nuvit_hf.workflows.latents import embed, load_reconstruction
+from nuvit_hf.workflows.latents import embed_particles, load_reconstruction
 
 
 def true_volumes(folder: Path, classes: Iterable[int]) -> Iterable[torch.Tensor]:
@@ -36,10 +36,12 @@ def score_reconstruction(
     model: str | Path, data: str | Path, folder: Path, label_column: str | None, **files: Unpack[ParticleFiles]
 ) -> dict[str, float]:
     """Return "fsc_auc" from the first particle of each class, its floor "consensus_fsc_auc", and `latent_scores`."""
-    labels = read_particles(data, **files).column(label_column or "rlnClassNumber")
+    particles = read_particles(data, **files)
+    labels = particles.column(label_column or "rlnClassNumber")
     if labels.dtype.kind not in "iu":
         raise InputError(f"{data}: the classes must be the numbers of the true volumes. Use --label-column.")
-    latents, (network, maps, _) = embed(model, data, **files), load_reconstruction(model)
+    network, maps, calibration = load_reconstruction(model)
+    latents = embed_particles(network, calibration, particles)
     classes, first = (values[int(labels.min() == 0) :] for values in np.unique(labels, return_index=True))
     consensus = maps.consensus_map().cpu()
     if (shape := read_true_volume(folder, str(classes[0])).shape) != consensus.shape:

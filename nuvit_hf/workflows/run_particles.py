@@ -13,11 +13,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from nuvit_hf.io import InputError, Particles, read_particles
+from nuvit_hf.io.columns import match_rows
+from nuvit_hf.io.particle_results import INDICES
+from nuvit_hf.io.subsets import indices_beside, original_rows
 
 if TYPE_CHECKING:
     from nuvit_hf.data.particle_source import ParticleFiles
 
-ANALYSIS, ANALYSIS_RECORD, INDICES = "analysis", "analysis.json", "indices.npy"
+ANALYSIS, ANALYSIS_RECORD = "analysis", "analysis.json"
 _RECORDS = (ANALYSIS_RECORD, "run.json")
 
 
@@ -26,7 +29,12 @@ def describe_file(particles: Particles) -> dict[str, Any]:
     digest = hashlib.sha256()
     for values in (particles.rotations, particles.defocus_u):
         digest.update(np.rint(np.nan_to_num(np.asarray(values, float)) * 1000).astype("<i8").tobytes())
-    return {"name": particles.path.name, "rows": particles.file_length, "signature": digest.hexdigest()[:16]}
+    return {
+        "name": particles.path.name,
+        "rows": particles.file_length,
+        "is_subset": indices_beside(particles.path).is_file(),
+        "signature": digest.hexdigest()[:16],
+    }
 
 
 def finished_record(run: Path) -> dict[str, Any]:
@@ -41,15 +49,21 @@ def finished_record(run: Path) -> dict[str, Any]:
 
 
 def run_particles(run: Path, particles: str | Path, **files: "Unpack[ParticleFiles]") -> Particles:
-    """Return the run's particles in the order of its `z.npy`. `particles` must be the file that it was made from."""
+    """Return the run's particles in the order of its `z.npy`.
+
+    `particles` must be the file that the run was made from or, if `select` wrote that one, the original.
+    """
     own, found = finished_record(run)["particle_file"], read_particles(particles, **files)
+    positions = match_rows(np.load(run / INDICES), original_rows(found))
+    if positions.min() >= 0 and (own["is_subset"] or found.file_length == own["rows"]):
+        chosen = found.subset(positions)
+        if describe_file(chosen)["signature"] == own["signature"]:
+            return chosen
+    cause = "its rows have other poses or defoci"
     if found.file_length != own["rows"]:
         cause = f"it has {found.file_length:,} rows, not {own['rows']:,}"
-    else:
-        found = found.subset(np.load(run / INDICES))
-        if describe_file(found)["signature"] == own["signature"]:
-            return found
-        cause = "its rows have other poses or defoci"
+    elif own["is_subset"] and not indices_beside(found.path).is_file():
+        cause = f"{indices_beside(found.path).name} is not beside it"
     raise InputError(f"{found.path} is not the particle file of {run}: {cause}. Give the run's own {own['name']}.")
 
 

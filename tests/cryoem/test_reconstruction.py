@@ -1,5 +1,6 @@
 import json
 import logging
+from functools import partial
 
 import mrcfile
 import numpy as np
@@ -10,7 +11,7 @@ from transformers import AutoImageProcessor, AutoModelForPreTraining
 from nuvit_hf.data.particle_stream import Calibration, ParticleStream
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.metrics.latents import cluster_scores, ring_scores
-from nuvit_hf.workflows import embed, evaluate, fsc, predict, reconstruct, reconstruction, volumes
+from nuvit_hf.workflows import embed, evaluate, fsc, predict, reconstruction, volumes
 
 QUICK = {
     "model": {"image_size": 16, "hidden_size": 24, "num_hidden_layers": 1, "num_volumes": 5},
@@ -18,6 +19,7 @@ QUICK = {
     "maps": {"num_changes": 6},
 }
 ONE_STEP = QUICK | {"training": {"epochs": 0.1, "batch_size": 16}}
+reconstruct = partial(reconstruction.reconstruct, analysis=False)
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +63,6 @@ def test_the_run_folder_is_a_model(run):
     outputs = model(**batch._asdict())
     np.testing.assert_allclose(outputs.latents.detach(), np.load(out / "z.npy")[:7], atol=1e-4)
     assert outputs.loss < 0
-    states = model.decode_volumes(torch.tensor(np.load(out / "states" / "z.npy")))
-    np.testing.assert_allclose(states[3], mrcfile.read(out / "states" / "volume_003.mrc"), atol=1e-6)
-    assert "The molecule varies" in (out / "report.html").read_text()
     assert fsc(out / "half_map_1.mrc", out / "half_map_2.mrc", mask=out / "mask.mrc")["resolution_0.5"] < 25
     with pytest.raises(InputError, match="needs a NUViTForImageClassification"):
         predict(out, star)
@@ -75,7 +74,7 @@ def test_a_rigid_molecule_gets_no_states_despite_pose_errors_and_a_mask_that_cut
     )
     star = project(states=1, count=1500, pose_error=2.0)
     results = reconstruct(star, tmp_path / "run", QUICK, mask=tmp_path / "half.mrc")
-    assert not results["variability_found"] and not (tmp_path / "run" / "states").exists()
+    assert not results["variability_found"]
     for path in volumes(tmp_path / "run", np.load(tmp_path / "run" / "z.npy")[:2], tmp_path / "maps"):
         np.testing.assert_allclose(mrcfile.read(path), mrcfile.read(tmp_path / "run" / "consensus.mrc"), atol=1e-7)
 
@@ -85,7 +84,8 @@ def test_a_focus_mask_holds_the_rest_rigid(run, tmp_path):
     focus[:, :, :10] = 1
     mrcfile.write(tmp_path / "focus.mrc", focus, voxel_size=8)
     reconstruct(run[1], tmp_path / "run", QUICK, mask=run[0] / "mask.mrc", focus_mask=tmp_path / "focus.mrc")
-    spread = np.std([mrcfile.read(path) for path in (tmp_path / "run" / "states").glob("*.mrc")], 0)
+    paths = volumes(tmp_path / "run", np.load(tmp_path / "run" / "z.npy")[:10], tmp_path / "maps")
+    spread = np.std([mrcfile.read(path) for path in paths], 0)
     assert spread[:, :, 10:].max() < 1e-6 and spread.max() > 0.01
 
 
@@ -139,6 +139,9 @@ def test_bad_input_is_refused_before_training(project, run, tmp_path):
             "reversed shifts",
         ),
         (spoiled, {}, "image 58 .* holds NaN"),
+        (run[1], {"indices": [0, 1500]}, "index 1500"),
+        (run[1], {"indices": []}, "selects no particles"),
+        (run[1], {"indices": np.arange(99)}, "selection from .* has 99 particles"),
         (run[1], {"mask": tmp_path / "empty.mrc"}, "empty mask"),
         (run[1], {"mask": tmp_path / "wide.mrc"}, "does not fit the data"),
         (run[1], {"focus_mask": tmp_path / "corner.mrc"}, "lies outside the molecule"),

@@ -1,0 +1,101 @@
+// The map of any state: computed from a small basis, and drawn as a surface and as projections.
+"use strict";
+
+const HAS_WEBGL = Boolean(document.createElement("canvas").getContext("webgl"));
+
+/** Return the mean over `latents` of the weights of the changes, as `models/state_maps.py` defines them. */
+function changeWeights({ anchors, width, mixing, changes }, latents) {
+  const shares = new Float64Array(anchors.length);
+  for (const latent of latents) {
+    const logits = anchors.map((anchor) => -squaredDistance(anchor, latent) / width ** 2 / 2);
+    const highest = Math.max(...logits);
+    const kernel = logits.map((logit) => Math.exp(logit - highest));
+    const total = kernel.reduce((sum, value) => sum + value) * latents.length;
+    kernel.forEach((value, anchor) => (shares[anchor] += value / total));
+  }
+  return changes.map((_, j) => shares.reduce((sum, share, anchor) => sum + share * mixing[anchor * changes.length + j], 0));
+}
+
+function squaredDistance(first, second) {
+  return first.reduce((sum, value, axis) => sum + (value - second[axis]) ** 2, 0);
+}
+
+/** Return the mean map of `latents`, flat and indexed [z, y, x]. No latents give the consensus. */
+function stateMap(maps, latents) {
+  const density = Float32Array.from(maps.consensus);
+  changeWeights(maps, latents).forEach((weight, j) => {
+    const change = maps.changes[j];
+    for (let voxel = 0; voxel < density.length; voxel++) density[voxel] += weight * change[voxel];
+  });
+  return density;
+}
+
+/** Contour a map by surface nets: a vertex in each cell that the surface cuts, and a quad for each cut edge. */
+function isosurface(density, size, level) {
+  const mesh = { x: [], y: [], z: [], i: [], j: [], k: [] };
+  const strides = [1, size, size * size];
+  const corners = [0, 1, 2, 3, 4, 5, 6, 7].map((bits) => (bits & 1) + ((bits >> 1) & 1) * size + (bits >> 2) * size * size);
+  const vertices = new Int32Array(density.length);
+  for (let cell = 0; cell < density.length - corners[7]; cell++) {
+    const inside = density[cell] > level;
+    if (corners.every((corner) => density[cell + corner] > level === inside)) continue;
+    const place = strides.map((stride) => Math.floor(cell / stride) % size);
+    if (place.includes(size - 1)) continue;
+    const cuts = corners.flatMap((corner, bits) =>
+      strides.flatMap((stride, axis) => {
+        const [start, end] = [density[cell + corner], density[cell + corner + stride]];
+        if ((bits >> axis) & 1 || start > level === end > level) return [];
+        return [[0, 1, 2].map((other) => (other === axis ? (level - start) / (end - start) : (bits >> other) & 1))];
+      }),
+    );
+    vertices[cell] = mesh.x.length;
+    [mesh.x, mesh.y, mesh.z].forEach((values, axis) =>
+      values.push(place[axis] + cuts.reduce((sum, cut) => sum + cut[axis], 0) / cuts.length),
+    );
+    strides.forEach((stride, axis) => {
+      const [u, v] = inside ? [(axis + 1) % 3, (axis + 2) % 3] : [(axis + 2) % 3, (axis + 1) % 3];
+      if (density[cell + stride] > level === inside || !place[u] || !place[v]) return;
+      const [a, b, c, d] = [0, strides[u], strides[u] + strides[v], strides[v]].map((back) => vertices[cell - back]);
+      mesh.i.push(a, a);
+      mesh.j.push(b, c);
+      mesh.k.push(c, d);
+    });
+  }
+  return mesh;
+}
+
+function drawSurface(element, density, size, level) {
+  if (!HAS_WEBGL) {
+    element.textContent = "This browser has no WebGL, so the map cannot be turned. Its projections are below.";
+    return;
+  }
+  const axis = () => ({ visible: false, range: [0, size - 1], showspikes: false });
+  const camera = { eye: { x: 0.3, y: -1.1, z: 0.2 } };
+  const lighting = { ambient: 0.45, diffuse: 0.7, specular: 0.15 };
+  const look = { color: "#7aa6da", lighting, lightposition: { x: 0, y: 0, z: 0 }, hoverinfo: "skip" };
+  const trace = { type: "mesh3d", ...isosurface(density, size, level), ...look };
+  const scene = { xaxis: axis(), yaxis: axis(), zaxis: axis(), aspectmode: "cube", dragmode: "orbit", hovermode: false, camera };
+  const layout = { scene, margin: { l: 0, r: 0, t: 0, b: 0 }, uirevision: true }; // a new map keeps the view
+  return Plotly.react(element, [trace], layout, { displayModeBar: false, responsive: true });
+}
+
+/** Draw the sums along z, y and x, with y or z upwards. */
+function drawProjections(element, density, size) {
+  const sums = [0, 1, 2].map(() => new Float32Array(size * size));
+  for (let z = 0, voxel = 0; z < size; z++)
+    for (let y = 0; y < size; y++)
+      for (let x = 0; x < size; x++, voxel++) {
+        sums[0][(size - 1 - y) * size + x] += density[voxel];
+        sums[1][(size - 1 - z) * size + x] += density[voxel];
+        sums[2][(size - 1 - z) * size + y] += density[voxel];
+      }
+  const highest = Math.max(...sums.map((sum) => Math.max(...sum)));
+  const canvases = sums.map((sum, axis) => {
+    const canvas = Object.assign(document.createElement("canvas"), { width: size, height: size, title: `Along ${"zyx"[axis]}` });
+    const image = new ImageData(size, size);
+    image.data.forEach((_, byte) => (image.data[byte] = byte % 4 === 3 ? 255 : (255 * sum[byte >> 2]) / highest));
+    canvas.getContext("2d").putImageData(image, 0, 0);
+    return canvas;
+  });
+  element.replaceChildren(...canvases);
+}
