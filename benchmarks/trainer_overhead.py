@@ -47,7 +47,13 @@ def bare_loop() -> None:
 def trainer() -> None:
     with TemporaryDirectory() as folder:
         validation = BatchedArrays({name: array[:VALIDATION_COUNT] for name, array in arrays.items()})
-        fit(new_model(), BatchedArrays(spooled, augment=recipe.augmentation.apply), validation, recipe, Path(folder))
+        fit(
+            new_model(),
+            BatchedArrays(spooled, augment=lambda images, draws, _: recipe.augmentation.apply(images, draws)),
+            validation,
+            recipe,
+            Path(folder),
+        )
 
 
 if __name__ == "__main__":

@@ -43,6 +43,8 @@ class Augmentation(BaseModel):
         tilt, zoom: Rotate by up to this many degrees, and scale by up to this fraction.
         erase: Blank a square with this side, as a fraction of the image's, in half of the images.
         contrast: Scale the normalised values by up to this fraction, and offset them by up to this many deviations.
+        calm_fraction: The last part of a run, which goes without tilt, zoom and contrast. There a model can still
+            learn classes that differ only in angle, size or brightness.
         mri: Measure the images as a scanner would.
     """
 
@@ -55,7 +57,13 @@ class Augmentation(BaseModel):
     zoom: float = Field(default=0.0, ge=0, lt=1)
     erase: float = Field(default=0.0, ge=0, lt=1)
     contrast: float = Field(default=0.0, ge=0, lt=1)
+    calm_fraction: float = Field(default=0.0, ge=0, le=1)
     mri: MRIAugmentation | None = None
+
+    def at(self, progress: float) -> "Augmentation":
+        """Return what holds once this fraction of a run is done."""
+        is_calm = progress >= 1 - self.calm_fraction
+        return self.model_copy(update={"tilt": 0, "zoom": 0, "contrast": 0}) if is_calm else self
 
     def apply(self, images: torch.Tensor, draws: torch.Tensor, black: float = 0.0) -> torch.Tensor:
         """Change `(B, C, size, size)` images, in which no signal is `black`, by `(B, DRAWS)` uniform numbers."""

@@ -48,15 +48,15 @@ def in_chunks(arrays: Arrays, size: int) -> Iterator[Arrays]:
 class BatchedArrays(torch.utils.data.Dataset):
     """A data set that hands a `DataLoader` finished batches from the arrays, or from some of their `rows`.
 
-    `augment` changes images according to `(B, DRAWS)` uniform numbers. An example's numbers depend only on the seed,
-    the epoch and its row, so a resumed run repeats them exactly.
+    `augment` changes images according to `(B, DRAWS)` uniform numbers and the epoch. An example's numbers depend only
+    on the seed, the epoch and its row, so a resumed run repeats them exactly.
     """
 
     def __init__(
         self,
         arrays: Arrays,
         rows: Rows | None = None,
-        augment: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
+        augment: Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor] | None = None,
         seed: int = 0,
     ) -> None:
         self.arrays, self.augment, self.seed = arrays, augment, seed
@@ -69,6 +69,7 @@ class BatchedArrays(torch.utils.data.Dataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Draw the epoch's augmentation."""
+        self.epoch = epoch
         if self.augment is not None:
             self._draws = np.random.default_rng([self.seed, epoch]).random((len(self), DRAWS), np.float32)
 
@@ -85,7 +86,7 @@ class BatchedArrays(torch.utils.data.Dataset):
         batch = {name: torch.from_numpy(array) for name, array in self.take(self.rows[index]).items()}
         if self.augment is not None and "pixel_values" in batch:
             draws = torch.from_numpy(self._draws[index]).repeat_interleave(batch.get("slice_counts", 1), 0)
-            batch["pixel_values"] = self.augment(batch["pixel_values"], draws)
+            batch["pixel_values"] = self.augment(batch["pixel_values"], draws, self.epoch)
         return batch
 
 

@@ -23,11 +23,12 @@ class _Row(NamedTuple):
     examples_seen: int
     max_epochs: int
     max_batch: int
+    local_layers: int = 0
 
 
 _CPU = (
     _Row(47, 32, 4, 96, 2, 64, 500_000, 40, 128),
-    _Row(math.inf, 64, 4, 96, 2, 64, 150_000, 40, 128),
+    _Row(math.inf, 64, 4, 96, 2, 64, 200_000, 100, 128, local_layers=1),
 )
 _GPU = (
     _Row(47, 32, 8, 192, 6, 96, 4_000_000, 100, 512),
@@ -35,7 +36,11 @@ _GPU = (
     _Row(math.inf, 128, 8, 192, 6, 96, 4_000_000, 100, 256),
 )
 _HEAD_WIDTH = 24
-_MIN_STEPS = 100
+_MIN_STEPS, _ENOUGH_STEPS = 100, 1200
+# For images of 64 pixels or more that are seen this many times, and would otherwise be learned by heart.
+_MANY_EPOCHS = 30
+_DISTORTIONS = {"shift": 1 / 8, "tilt": 30, "zoom": 0.3, "contrast": 0.3}
+_CALM_FRACTION, _CALM_STEPS = 0.15, 200  # whichever is longer
 
 
 def encoder_settings(width: int, layers: int) -> Settings:
@@ -52,8 +57,9 @@ def encoder_settings(width: int, layers: int) -> Settings:
 
 def schedule(count: int, examples_seen: int, max_epochs: int, max_batch: int, device: torch.device) -> Settings:
     """Return a schedule for `count` training examples. Small sets get small batches, to have enough steps."""
-    batch_size = min(max_batch, max(16, 2 ** int(math.log2(max(count / 50, 1)))))
-    epochs = max(min(round(examples_seen / count), max_epochs), math.ceil(_MIN_STEPS / math.ceil(count / batch_size)))
+    epochs = min(round(examples_seen / count), max_epochs)
+    batch_size = min(max_batch, 2 ** int(math.log2(max(16, count / 50, count * epochs / _ENOUGH_STEPS))))
+    epochs = max(epochs, math.ceil(_MIN_STEPS / math.ceil(count / batch_size)))
     return {"epochs": epochs, "batch_size": batch_size, "precision": fastest_precision(device)}
 
 
@@ -82,16 +88,17 @@ def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Set
         shells, angles = math.ceil(band * 0.75), math.ceil(band * 1.5) * (2 if model["full_turn"] else 1)
         derived |= {"num_shells": angles if model.get("grid_kind") == "cartesian" else shells, "num_angles": angles}
         derived |= {"num_scales": max(1, round(math.log2(band / 8))), "stem_size": row.stem_size}
-    return {
-        "data": {"value_scale": survey.value_scale},
-        "model": model | derived,
-        # No mirroring: it would erase any class that differs from another by its handedness.
-        "augmentation": {"shift": 1 / 16},
-        "training": schedule(
-            count, row.examples_seen // slices, row.max_epochs, max(4, row.max_batch // slices), device
-        )
-        | {"label_smoothing": 0.1, "class_balance": 1.0},
-    }
+        derived |= {"num_cell_layers": row.local_layers, "num_token_layers": row.local_layers}
+    training = schedule(count, row.examples_seen // slices, row.max_epochs, max(4, row.max_batch // slices), device)
+    training |= {"label_smoothing": 0.1, "class_balance": 1.0}
+    # No mirroring: it would erase any class that differs from another by its handedness.
+    augmentation: Settings = {"shift": 1 / 16}
+    if row.image_size >= 64 and training["epochs"] >= _MANY_EPOCHS and model["token_kind"] != "spectral":
+        steps = training["epochs"] * math.ceil(count / training["batch_size"])
+        augmentation = _DISTORTIONS | {"calm_fraction": round(min(1, max(_CALM_FRACTION, _CALM_STEPS / steps)), 2)}
+        training["weight_decay"] = 0.2
+    data = {"value_scale": survey.value_scale}
+    return {"data": data, "model": model | derived, "augmentation": augmentation, "training": training}
 
 
 def classification_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:

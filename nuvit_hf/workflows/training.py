@@ -1,11 +1,11 @@
 """`nuvit train`: labelled data in, a run folder out."""
 
 import logging
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from transformers import EvalPrediction, set_seed
 
@@ -134,8 +134,11 @@ def _run(
     def score(prediction: EvalPrediction) -> dict[str, float]:
         return score_logits(prediction.predictions, prediction.label_ids, splits["train"].classes)
 
+    def augment(images: torch.Tensor, draws: torch.Tensor, epoch: int) -> torch.Tensor:
+        black = -processor.image_mean[0] / processor.image_std[0]
+        return recipe.augmentation.at(epoch / recipe.training.epochs).apply(images, draws, black)
+
     arrays = {name: decode(name) for name in splits}  # the test split too, so that a bad file stops the run now
-    augment = partial(recipe.augmentation.apply, black=-processor.image_mean[0] / processor.image_std[0])
     train_set = BatchedArrays(arrays["train"], augment=augment, seed=recipe.seed)
     history = fit(model, train_set, BatchedArrays(arrays["validation"]), recipe, out, score)
     if not is_main():

@@ -95,7 +95,7 @@ def test_a_scans_logits_are_the_mean_of_its_slices():
 
 def test_a_batch_keeps_each_scans_slices_together_and_changes_them_alike():
     arrays = {"pixel_values": np.arange(6.0), "slice_counts": np.array([2, 1, 3]), "labels": np.arange(3)}
-    batch = BatchedArrays(arrays, augment=lambda x, draws: torch.stack([x, draws[:, 0]])).__getitems__([2, 0])
+    batch = BatchedArrays(arrays, augment=lambda x, draws, _: torch.stack([x, draws[:, 0]])).__getitems__([2, 0])
     values, draws = batch["pixel_values"]
     assert values.tolist() == [3, 4, 5, 0, 1] and batch["labels"].tolist() == [2, 0]
     assert draws.unique_consecutive(return_counts=True)[1].tolist() == [3, 2]

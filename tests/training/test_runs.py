@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import logging
 import runpy
@@ -168,3 +169,14 @@ def test_the_plain_trainer_script_fine_tunes_at_a_new_size_and_class_count(
         reloaded = PeftModel.from_pretrained(base, tmp_path / "out" / "adapter")
         scores = reloaded(**new(Image.open(picture), return_tensors="pt")).logits.softmax(1)
         assert scores.max().item() == pytest.approx(answers[0]["score"], abs=1e-5)
+
+
+def test_the_default_distortions_leave_classes_of_size_learnable(tmp_path):
+    """Rings whose radii differ by 12%, as in diffraction, where the zoom is up to 30%."""
+    rng, radius = np.random.default_rng(0), np.hypot(*np.mgrid[-24:24, -24:24])
+    for split, size, number in itertools.product(("train", "test"), (12.0, 13.5), range(20)):
+        (folder := tmp_path / "data" / split / str(size)).mkdir(parents=True, exist_ok=True)
+        np.save(folder / f"{number}.npy", np.exp(-((radius - size) ** 2) / 4) + rng.normal(0, 0.05, radius.shape))
+    recipe = {"model": {"image_size": 48, "hidden_size": 24, "stem_size": 8}}
+    assert train(tmp_path / "data", tmp_path / "run", recipe)["test"]["accuracy"] == 1
+    assert "zoom: 0.3" in (tmp_path / "run" / "recipe.yaml").read_text()

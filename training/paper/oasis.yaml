@@ -20,8 +20,6 @@ model:
   initializer_range: 0.02
   pooling: cls
 augmentation:
-  tilt: 0
-  zoom: 0
   mri:
     sampling: cartesian
     acceleration: 4
