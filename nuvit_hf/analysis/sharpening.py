@@ -1,15 +1,25 @@
 """A map's hand and its B-factor."""
 
+import math
+
 import torch
 
+from nuvit_hf.io.errors import InputError
 from nuvit_hf.metrics.fsc import shell_radii
 
 _AXES = (-3, -2, -1)
+_MOST_GAIN = 1e6  # beyond it, float32's rounding errors swamp the map
 
 
 def flip_hand(volume: torch.Tensor) -> torch.Tensor:
     """Mirror `(..., D, D, D)` maps, indexed [z, y, x], in the plane z = D // 2, so that their centre stays put."""
     return volume.flip(-3).roll(1 - volume.shape[-3] % 2, -3)
+
+
+def check_b_factor(b_factor: float, pixel_size: float) -> None:
+    """Refuse a B-factor, in Å², that a map with pixels of `pixel_size` Å cannot bear."""
+    if not (lowest := -16 * pixel_size**2 * math.log(_MOST_GAIN)) <= b_factor < math.inf:
+        raise InputError(f"--b-factor {b_factor:g} would leave only noise. Give one above {lowest:.0f} Å².")
 
 
 def apply_b_factor(volume: torch.Tensor, b_factor: float, pixel_size: float) -> torch.Tensor:

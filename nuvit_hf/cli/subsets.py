@@ -3,12 +3,12 @@
 import json
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from nuvit_hf import workflows
-from nuvit_hf.cli.options import AsJson, Ctf, DataDir, Passthrough, Poses
+from nuvit_hf.cli.options import BARE_STACK, PARTICLE_FILE, AsJson, file_options
 
 _PANEL = "Which particles (all the conditions must hold)"
 Particles = Annotated[Path, Argument(help="The original .star or .cs file, or a stack with cryoDRGN's pickles.")]
@@ -16,7 +16,7 @@ Indices = Annotated[
     Path | None, Option(help="Rows of the file, from 0: .npy, text or cryoDRGN's .pkl.", rich_help_panel=_PANEL)
 ]
 FromRun = Annotated[
-    Path | None, Option(help="A run of `reconstruct` on this file. Only its particles count.", rich_help_panel=_PANEL)
+    Path | None, Option(help="A run on this file, or its analysis. Only its particles count.", rich_help_panel=_PANEL)
 ]
 Clusters = Annotated[
     list[int] | None, Option(help="A cluster of the run, from 1. Repeat it for several.", rich_help_panel=_PANEL)
@@ -29,6 +29,7 @@ Complement = Annotated[
 ]
 
 
+@file_options(PARTICLE_FILE, BARE_STACK)
 def backproject(
     particles: Particles,
     out: Annotated[Path, Option(help="A new folder.")],
@@ -42,10 +43,7 @@ def backproject(
     flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
     b_factor: Annotated[float, Option(help="In Å², for the filtered map. A negative one sharpens.")] = 0.0,
     as_json: AsJson = False,
-    data_dir: DataDir = None,
-    passthrough: Passthrough = None,
-    poses: Poses = None,
-    ctf: Ctf = None,
+    **files: Any,
 ) -> None:
     """Map any subset of particles without the network, with half maps and their FSC."""
     results = workflows.backproject(
@@ -60,10 +58,7 @@ def backproject(
         box_size=box_size,
         flip=flip_hand,
         b_factor=b_factor,
-        data_dir=data_dir,
-        passthrough=passthrough,
-        poses=poses,
-        ctf=ctf,
+        **files,
     )
     from nuvit_hf.report.backprojection import resolution_text
 
@@ -76,6 +71,7 @@ def backproject(
     print(json.dumps(results) if as_json else "\n".join(lines))
 
 
+@file_options(PARTICLE_FILE, BARE_STACK)
 def select(
     particles: Particles,
     out: Annotated[Path, Option(help="A new file of the same format, or an .npy file for the indices alone.")],
@@ -84,10 +80,7 @@ def select(
     cluster: Clusters = None,
     max_outlier_score: MaxOutlierScore = None,
     complement: Complement = False,
-    data_dir: DataDir = None,
-    passthrough: Passthrough = None,
-    poses: Poses = None,
-    ctf: Ctf = None,
+    **files: Any,
 ) -> None:
     """Write a subset for RELION or cryoSPARC, with every kept row unchanged."""
     result = workflows.select(
@@ -98,10 +91,7 @@ def select(
         clusters=cluster or (),
         max_outlier_score=max_outlier_score,
         complement=complement,
-        data_dir=data_dir,
-        passthrough=passthrough,
-        poses=poses,
-        ctf=ctf,
+        **files,
     )
     print(f"Kept {result['kept']:,} of {result['total']:,} particles.")
     for role, path in result["files"].items():

@@ -12,7 +12,7 @@ import torch
 
 from nuvit_hf.analysis.backprojection import filter_shells, flatten_outside, fsc_gains, wiener_gains
 from nuvit_hf.analysis.masks import automatic_mask, sphere
-from nuvit_hf.analysis.sharpening import apply_b_factor, flip_hand
+from nuvit_hf.analysis.sharpening import apply_b_factor, check_b_factor, flip_hand
 from nuvit_hf.analysis.sign import SURE_SIGN
 from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.data.particle_stream import ParticleStream
@@ -29,7 +29,6 @@ from nuvit_hf.workflows.run_particles import finished_record
 from nuvit_hf.workflows.selection import choose_particles
 
 MIN_BOX = 16
-_MOST_GAIN = 1e6  # of a B-factor at the Nyquist frequency. Beyond it, float32's rounding errors swamp the map
 _LEAST_SIGNAL = 0.04  # the share of a shell's power that counts as signal, however little the halves agree
 logger = logging.getLogger(__name__)
 
@@ -65,8 +64,7 @@ def backproject(
     chosen.require("poses", "ctf")
     size, width = _box_size(chosen, box_size), chosen.field_of_view_angstrom or math.nan
     pixel_size = width / size
-    if not (lowest := -16 * pixel_size**2 * math.log(_MOST_GAIN)) <= b_factor < math.inf:
-        raise InputError(f"--b-factor {b_factor:g} would leave only noise. Give one above {lowest:.0f} Å².")
+    check_b_factor(b_factor, pixel_size)
     given_mask = None if mask is None else torch.from_numpy(read_mask(mask, size, pixel_size))
     rows = original_rows(chosen)
     is_narrowed = len(clusters) or max_outlier_score is not None or indices is not None

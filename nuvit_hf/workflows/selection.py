@@ -80,6 +80,11 @@ def choose_particles(
         keep = np.ones(len(found), bool)
     if indices is not None:
         if indices_beside(found.path).is_file():
+            if run is not None:
+                raise InputError(
+                    f"{found.path} is itself a subset, but the indices of {run} count the rows of the original. "
+                    "Name the original file."
+                )
             logger.warning(
                 "Warning: %s is itself a subset, and --indices count its own rows. For indices that NUViT wrote, "
                 "name the original file instead.",

@@ -171,6 +171,14 @@ def test_another_file_than_the_runs_is_refused(run, write_star, tmp_path):
     assert not list(tmp_path.glob("s.*"))
 
 
+def test_a_runs_indices_are_not_counted_in_a_subset(run, tmp_path):
+    subset = select(tmp_path / "particles.star", tmp_path / "own.star", run=run)["files"]["subset"]
+    record = {"particle_file": describe_file(read_particles(subset))}
+    (run / "run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="Name the original file"):
+        select(subset, tmp_path / "s.star", run=run, indices=[1, 2])
+
+
 def test_the_command_needs_no_torch(run, tmp_path):
     script = "import sys, nuvit_hf.cli.main as cli; cli.app(standalone_mode=False); assert 'torch' not in sys.modules"
     arguments = ["select", "particles.star", "--run", "run", "--cluster", "1", "--cluster", "2", "--out", "s.star"]
