@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
@@ -16,7 +17,8 @@ from sklearn.neighbors import NearestNeighbors
 from nuvit_hf.analysis.umap_layout import umap_layout
 from nuvit_hf.io.errors import InputError
 
-Latents, Positions = NDArray[np.float32], NDArray[np.int64]
+Latents = NDArray[np.float32]
+Positions = NDArray[np.int64]
 _CLUSTERED, _NODES, _SMOOTHING = 50_000, 1500, 15
 _HOP_POWER = 3  # many short hops then cost less than one long one, so paths keep to where the particles are
 _LONGEST_HOP = 3  # in median hops. A gap counts as no longer than this when the frames are spaced
@@ -105,8 +107,7 @@ class Paths:
         # Each node is the median of its neighbours, which draws it from the noise towards the ridge of the cloud.
         index = NearestNeighbors(n_neighbors=min(_SMOOTHING, len(sample) // 10 + 1)).fit(sample)
         self.nodes = np.unique(np.median(sample[index.kneighbors(sample)[1]], 1), axis=0)
-        distances = cdist(self.nodes, self.nodes)
-        self.costs = (distances / (distances.mean() or 1)) ** _HOP_POWER + 1e-7  # a cost of 0 would mean no edge
+        self.costs = csr_array(cdist(self.nodes, self.nodes) ** _HOP_POWER)
 
     def ends(self, axis: int) -> Latents:
         """Return `(2, L)` typical points at the low and the high end of an axis."""

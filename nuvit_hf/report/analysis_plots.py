@@ -23,6 +23,7 @@ from nuvit_hf.report.page import plot_style
 from nuvit_hf.report.plots import training_curves
 
 PALETTE = [to_hex(matplotlib.colormaps["tab20"](x)) for x in (*range(0, 20, 2), *range(1, 20, 2))]
+MOST_NUMBERED = 40  # the numbers of more clusters would hide the particles
 _DRAWN, _COLUMNS, _MOST_MAPS = 20_000, 12, 24
 _SVG: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "nuvit"}  # editable text, and the same file each time
 
@@ -79,6 +80,8 @@ def _scatter(axes: Axes, table: pd.DataFrame, x: str, y: str) -> None:
 
 def _latent_panel(axes: Axes, table: pd.DataFrame, states: States, x: str, y: str) -> None:
     _scatter(axes, table, x, y)
+    if len(states.space.centres) > MOST_NUMBERED:
+        return
     for number, point in enumerate(table[[x, y]].iloc[states.space.centres].to_numpy(), 1):
         circle = {"boxstyle": "circle,pad=0.2", "fc": "white", "lw": 0.6}
         axes.annotate(str(number), point, ha="center", va="center", fontsize=8, bbox=circle)

@@ -49,7 +49,7 @@ class Explorer {
     this.points = Array.from(data.drawn.keys());
     let index = 0;
     this.indices = data.indexSteps.map((step) => (index += step));
-    this.varies = data.centres.length > 0;
+    this.varies = data.varies;
     this.picked = this.region = null;
   }
 

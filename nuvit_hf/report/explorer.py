@@ -15,7 +15,7 @@ from PIL import Image
 from plotly.offline import get_plotlyjs
 
 from nuvit_hf.data.examples import sample_rows
-from nuvit_hf.report.analysis_plots import PALETTE
+from nuvit_hf.report.analysis_plots import MOST_NUMBERED, PALETTE
 from nuvit_hf.report.findings import LABELS, Findings
 
 _DRAWN = 25_000
@@ -76,7 +76,8 @@ def _page_data(findings: Findings) -> dict[str, Any]:
         "views": list(views.items()),
         "drawn": _pack(drawn),
         "latents": _pack(latents[drawn]),
-        "centres": np.searchsorted(drawn, centres).tolist(),
+        "varies": bool(findings.states),
+        "centres": np.searchsorted(drawn, centres).tolist() if len(centres) <= MOST_NUMBERED else [],
         "colours": [(name, _colouring(shown[name])) for name in colours if findings.states or name != "cluster"],
         "palette": PALETTE,
         "thumbnails": {
@@ -103,6 +104,6 @@ def explorer(findings: Findings) -> Markup:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("nuvit_hf.report", "."), autoescape=True)
     return Markup(
         environment.get_template("explorer.html.jinja").render(
-            data=_page_data(findings), varies=bool(findings.states), style=style, scripts=[get_plotlyjs(), *scripts]
+            data=_page_data(findings), style=style, scripts=[get_plotlyjs(), *scripts]
         )
     )

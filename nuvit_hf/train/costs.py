@@ -20,4 +20,5 @@ def reconstruction_cost(
     nanoseconds = 30 * stored_box**2 + 250 * points + (150 + changes * change_box / 3.3) * change_points
     nanoseconds += (recipe.training.epochs + 1) * step
     memory = max(100 * box**3, 55 * changes * change_box**3) + 12 * count * band_points
-    return (30 + count * nanoseconds / 1e9) / 60, 1.2 + memory / 1e9
+    analysis_seconds = 10 + 3e-6 * box**3 + 3e-5 * count
+    return (20 + count * nanoseconds / 1e9 + analysis_seconds) / 60, 1.2 + memory / 1e9
