@@ -12,13 +12,14 @@ import torch
 from measuring import median_seconds, write_results
 
 from nuvit_hf import NUViTForImageClassification
-from nuvit_hf.data.batches import BatchedArrays, spool
+from nuvit_hf.data.batches import BatchedArrays
 from nuvit_hf.data.examples import Survey
 from nuvit_hf.train.defaults import image_defaults
 from nuvit_hf.train.hardware import keep_freed_memory
 from nuvit_hf.train.loop import fit
 from nuvit_hf.train.optimizers import make_optimizer
 from nuvit_hf.train.recipe import ClassificationRecipe, read_recipe
+from nuvit_hf.train.spooling import spool
 
 COUNT, VALIDATION_COUNT = 25_600, 128
 
@@ -59,7 +60,7 @@ def trainer() -> None:
 if __name__ == "__main__":
     keep_freed_memory()
     with TemporaryDirectory() as scratch:
-        spooled = spool([arrays], COUNT, Path(scratch), "Writing")
+        spooled = spool(lambda _: [arrays], COUNT, Path(scratch), "Writing")
         seconds = median_seconds({"trainer": trainer, "bare_loop": bare_loop}, rounds=2)
     rows = [
         {"loop": name, "images_per_second": COUNT / value, "share_of_bare_loop": seconds["bare_loop"] / value}

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,19 +16,20 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 LabelColumn = Annotated[str | None, Option(help="The column that holds the classes.")]
 GroupBy = Annotated[str | None, Option(help="A column whose groups each stay in one split, or 'none'.")]
 
-_PANEL = "Particle files"
-DataDir = Annotated[Path | None, Option(help="Where to look first for the stacks.", rich_help_panel=_PANEL)]
-Passthrough = Annotated[Path | None, Option(help="A .cs file's passthrough file.", rich_help_panel=_PANEL)]
-Poses = Annotated[Path | None, Option(help="cryoDRGN's poses.pkl, for a bare stack.", rich_help_panel=_PANEL)]
-Ctf = Annotated[Path | None, Option(help="cryoDRGN's ctf.pkl, for a bare stack.", rich_help_panel=_PANEL)]
+
+def _option(panel: str, kind: Any, text: str) -> Any:
+    return Annotated[kind | None, Option(help=text, rich_help_panel=panel)]
 
 
-def _kspace(kind: Any, text: str) -> Any:
-    return Annotated[kind | None, Option(help=text, rich_help_panel="k-space files")]
-
-
-PARTICLE_FILE = {"data_dir": DataDir, "passthrough": Passthrough}
-BARE_STACK = {"poses": Poses, "ctf": Ctf}
+_particles, _kspace = partial(_option, "Particle files", Path), partial(_option, "k-space files")
+PARTICLE_FILE = {
+    "data_dir": _particles("Where to look first for the stacks."),
+    "passthrough": _particles("A .cs file's passthrough file."),
+}
+BARE_STACK = {
+    "poses": _particles("cryoDRGN's poses.pkl, for a bare stack."),
+    "ctf": _particles("cryoDRGN's ctf.pkl, for a bare stack."),
+}
 KSPACE_FILE = {
     "trajectory": _kspace(str, "For non-Cartesian data: a file, or a variable of the same .mat file."),
     "trajectory_unit": _kspace(str, "cycles_per_pixel, radians_per_pixel or cycles_per_fov."),

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from nuvit_hf import workflows
-from nuvit_hf.cli.options import AsJson, Ctf, DataDir, Model, Passthrough, Poses, Recipe, Run, Seed
+from nuvit_hf.cli.options import BARE_STACK, PARTICLE_FILE, AsJson, Model, Recipe, Run, Seed, file_options
 
 Particles = Annotated[Path, Argument(help="A .star or .cs file, or an .mrcs stack with cryoDRGN's pickles.")]
 
 
+@file_options(PARTICLE_FILE, BARE_STACK)
 def reconstruct(
     particles: Particles,
     out: Run,
@@ -21,26 +22,14 @@ def reconstruct(
     recipe: Recipe = None,
     seed: Seed = None,
     analysis: Annotated[bool, Option(help="Go on to `analyze` with its defaults.")] = True,
-    data_dir: DataDir = None,
-    passthrough: Passthrough = None,
-    poses: Poses = None,
-    ctf: Ctf = None,
+    **files: Any,
 ) -> None:
     """Find the states of a molecule in particles with poses, and map them."""
     results = workflows.reconstruct(
-        particles,
-        out,
-        recipe,
-        indices=indices,
-        mask=mask,
-        focus_mask=focus_mask,
-        seed=seed,
-        analysis=analysis,
-        data_dir=data_dir,
-        passthrough=passthrough,
-        poses=poses,
-        ctf=ctf,
+        particles, out, recipe, indices=indices, mask=mask, focus_mask=focus_mask, seed=seed, analysis=analysis, **files
     )
+    if not results:  # not the main process
+        return
     from nuvit_hf.report.reconstruction import convergence_text, verdict_text
 
     print(verdict_text(results), convergence_text(results), f"Latents: {out / 'z.npy'}", sep="\n")
@@ -87,17 +76,15 @@ def _print_analysis(found: dict[str, Any], folder: Path, report_folder: Path) ->
     print(f"Analysis: {folder}\nChimeraX: {folder / 'view.cxc'}\nReport: {report_folder / 'report.html'}")
 
 
+@file_options(PARTICLE_FILE, BARE_STACK)
 def embed(
     model: Model,
     particles: Particles,
     out: Annotated[Path, Option(help="A new .npy file, with a row for each particle.")],
-    data_dir: DataDir = None,
-    passthrough: Passthrough = None,
-    poses: Poses = None,
-    ctf: Ctf = None,
+    **files: Any,
 ) -> None:
     """Give particles their latents, without training."""
-    latents = workflows.embed(model, particles, out, data_dir=data_dir, passthrough=passthrough, poses=poses, ctf=ctf)
+    latents = workflows.embed(model, particles, out, **files)
     print(f"Wrote {len(latents):,} latents of size {latents.shape[1]} to {out}")
 
 

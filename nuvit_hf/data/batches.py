@@ -1,13 +1,9 @@
-"""Inputs decoded once into memory-mapped arrays, and served from there a whole batch at a time."""
+"""Decoded inputs, served a whole batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from pathlib import Path
-from tempfile import TemporaryFile
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from nuvit_hf.data.augmentation import DRAWS
 from nuvit_hf.data.examples import Arrays, Rows
@@ -15,27 +11,9 @@ from nuvit_hf.data.examples import Arrays, Rows
 Batch = dict[str, torch.Tensor]
 
 
-def _count(arrays: Arrays) -> int:
+def count_examples(arrays: Arrays) -> int:
     """Return how many examples the arrays hold. A scan has several rows of pixel values."""
     return len(arrays.get("slice_counts", next(iter(arrays.values()))))
-
-
-def spool(chunks: Iterable[Arrays], count: int, folder: Path, description: str) -> Arrays:
-    """Join chunks into arrays of `count` examples, backed by nameless files in `folder` that go when the arrays do."""
-    with ExitStack() as stack, tqdm(total=count, desc=description, unit="", delay=1, leave=False) as progress:
-        files, layouts = {}, {}
-        for chunk in chunks:
-            for name, array in chunk.items():
-                if name not in files:
-                    files[name], layouts[name] = stack.enter_context(TemporaryFile(dir=folder)), array[:0]
-                # Written rather than mapped, so that a full disk is an error and not a crash.
-                files[name].write(np.ascontiguousarray(array).data)
-                files[name].flush()
-            progress.update(_count(chunk))
-        return {
-            name: np.asarray(np.memmap(files[name], layout.dtype, "r")).reshape(-1, *layout.shape[1:])
-            for name, layout in layouts.items()
-        }
 
 
 def in_chunks(arrays: Arrays, size: int) -> Iterator[Arrays]:
@@ -60,7 +38,7 @@ class BatchedArrays(torch.utils.data.Dataset):
         seed: int = 0,
     ) -> None:
         self.arrays, self.augment, self.seed = arrays, augment, seed
-        self.rows = np.arange(_count(arrays)) if rows is None else rows
+        self.rows = np.arange(count_examples(arrays)) if rows is None else rows
         self._slice_ends = arrays["slice_counts"].cumsum() if "slice_counts" in arrays else None
         self.set_epoch(0)
 

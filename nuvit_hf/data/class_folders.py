@@ -58,7 +58,8 @@ def find_items(folder: Path, options: KSpaceOptions) -> list[Path]:
     A folder of DICOM files is one scan. If they are of several patients, each file is.
     """
     trajectory = Path(options.get("trajectory") or "").resolve().with_suffix("")
-    images, mri = find_files(folder, IMAGE_SUFFIXES), []
+    images = find_files(folder, IMAGE_SUFFIXES)
+    mri: list[Path] = []
     for parent, files in _walk(folder):
         paths = [Path(parent, name) for name in files if not name.lower().endswith(_PICTURE_SUFFIXES)]
         slices = set(filter(is_dicom, paths))

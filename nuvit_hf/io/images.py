@@ -59,6 +59,10 @@ def decode_image(data: bytes, name: str) -> Picture:
 
 def _decode(data: bytes, name: str) -> Picture:
     if data.startswith(np.lib.format.MAGIC_PREFIX):
+        stream = BytesIO(data)
+        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        _check_single(1, read_header(stream)[0], name)
         return np.load(BytesIO(data), allow_pickle=False)
     # Pillow would cut deep colour images to 8 bits, and cannot open most float TIFFs.
     if data.startswith((b"II", b"MM")):

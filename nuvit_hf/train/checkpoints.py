@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments
 
+from nuvit_hf.io.saved_tensors import SAVE_SECONDS
 from nuvit_hf.train.processes import from_main, is_main, processes
 
-SAVE_SECONDS = 540  # with the save itself, under ten minutes
 _COMPLETE = "complete"
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
@@ -18,6 +17,7 @@ from transformers.utils import logging as transformers_logging
 
 from nuvit_hf.data.batches import Batch, BatchedArrays, keep_batch
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.saved_tensors import writing_tensors
 from nuvit_hf.train.checkpoints import Checkpoints, last_checkpoint
 from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
@@ -78,10 +78,8 @@ class _Trainer(Trainer):
         return (loss, outputs) if return_outputs else loss
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        try:
+        with writing_tensors(self.args.output_dir):
             super()._save_checkpoint(*args, **kwargs)
-        except (RuntimeError, SafetensorError) as error:  # how torch and safetensors report a full disk
-            raise OSError(f"A checkpoint could not be written to {self.args.output_dir}") from error
 
 
 def _classification_loss(labels: NDArray[np.int64], schedule: Schedule) -> Loss:
@@ -159,7 +157,5 @@ def fit(
         monitor.bar.close()
         if bars_were_on:
             transformers_logging.enable_progress_bar()
-        if is_main() and not any((folder / CHECKPOINTS).iterdir()):
-            (folder / CHECKPOINTS).rmdir()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()  # later scores are float32, as users' are
     return trainer.state.log_history

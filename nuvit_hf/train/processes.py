@@ -1,9 +1,11 @@
 """The processes of a run under torchrun or accelerate.
 
-Each prepares the same data and model, and takes its part of every batch. The main one alone writes, and alone goes on
-after training.
+Each builds the same model and takes its part of every batch. The main one alone writes, decodes the inputs for all, and
+goes on after training.
 """
 
+import time
+from pathlib import Path
 from typing import TypeVar
 
 from accelerate import PartialState
@@ -27,3 +29,9 @@ def is_main() -> bool:
 def from_main(value: T) -> T:
     """Return the main process's value. Every process must call this at the same point."""
     return value if processes().num_processes == 1 else broadcast_object_list([value])[0]
+
+
+def wait_for(path: Path) -> None:
+    """Wait until the main process has made this file. A barrier would time out during hours of reading."""
+    while not path.exists():
+        time.sleep(0.2)

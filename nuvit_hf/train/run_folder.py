@@ -12,12 +12,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
 from nuvit_hf import __version__
 from nuvit_hf.data.class_folders import RUN_RECORD
 from nuvit_hf.io.atomic import SCRATCH_PREFIX, atomic_path
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.saved_tensors import writing_tensors
 from nuvit_hf.train.hardware import describe_hardware
 from nuvit_hf.train.processes import from_main, is_main, processes
 from nuvit_hf.train.recipe import Recipe
@@ -60,11 +60,9 @@ def finishing(folder: Path, record: Record, recipe: Recipe, *parts: Any) -> Iter
     """
     with TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
         yield Path(scratch)
-        try:
+        with writing_tensors(folder):
             for part in parts:
                 part.save_pretrained(scratch, with_code=False)
-        except SafetensorError as error:
-            raise OSError(f"The model could not be written to {folder}") from error
         Path(scratch, "recipe.yaml").write_text(recipe.as_yaml(), encoding="utf-8")
         for path in Path(scratch).iterdir():
             if path.suffix == ".safetensors":
@@ -96,7 +94,7 @@ def claim(folder: Path, identity: Record) -> Iterator[Record]:
 
     The main process holds it for all.
     """
-    with _claim(folder, identity) if is_main() else nullcontext({}) as record:
+    with _claim(folder, identity) if is_main() else nullcontext(Record()) as record:
         try:
             yield from_main(record)
         except KeyboardInterrupt:
@@ -106,7 +104,7 @@ def claim(folder: Path, identity: Record) -> Iterator[Record]:
 
 @contextmanager
 def _claim(folder: Path, identity: Record) -> Iterator[Record]:
-    """Lock the folder. If the block fails before it has saved anything, give it up, for a corrected command."""
+    """Lock the folder. If bad input stops the run before its first checkpoint, leave it free for a corrected one."""
     refuse_foreign(folder)
     is_ours = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -131,6 +129,10 @@ def _claim(folder: Path, identity: Record) -> Iterator[Record]:
                 raise InputError(f"{folder} holds a different run: {difference}. Choose another --out, or remove it.")
             try:
                 yield record
+            except InputError:
+                if "results" not in record and not any(folder.glob(f"{CHECKPOINTS}/checkpoint-*")):
+                    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+                raise
             finally:
                 if {path.name for path in folder.iterdir()} <= {_LOCK, RUN_RECORD}:
                     (folder / RUN_RECORD).unlink()

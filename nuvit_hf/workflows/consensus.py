@@ -1,9 +1,12 @@
 """One map from all the particles: where every use of poses starts."""
 
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors import safe_open
 from tqdm.auto import tqdm
 
 from nuvit_hf.analysis.backprojection import HalfMaps, denoise
@@ -11,6 +14,7 @@ from nuvit_hf.analysis.masks import automatic_mask
 from nuvit_hf.analysis.noise import shell_power
 from nuvit_hf.data.examples import Rows, sample_rows
 from nuvit_hf.data.particle_stream import ParticleStream
+from nuvit_hf.io.saved_tensors import SAVE_SECONDS, save_tensors
 from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.slicing import even_size
 
@@ -63,10 +67,29 @@ def read_batches(
             progress.update(len(chunk))
 
 
-def backproject_halves(stream: ParticleStream, rows: Rows, box_size: int) -> HalfMaps:
-    """Insert the rows into their half sets."""
+def resumable_batches(
+    sums: HalfMaps, stream: ParticleStream, rows: Rows, description: str, saved: Path | None
+) -> Iterator[tuple[Rows, ParticleBatch]]:
+    """Yield the batches that the caller has yet to add to `sums`, which are kept in the file `saved` now and then."""
+    tensors = {f"{name}_{n}": getattr(half, name) for n, half in enumerate(sums.halves) for name in ("sums", "weights")}
+    done, saved_at = 0, time.monotonic()
+    if saved and saved.exists():
+        with safe_open(saved, "pt") as file:
+            done = int(file.metadata()["done"])
+            for name, tensor in tensors.items():
+                tensor.copy_(file.get_tensor(name))
+    for chunk, batch in read_batches(stream, rows[done:], sums.halves[0].box_size, description):
+        yield chunk, batch
+        done += len(chunk)
+        if saved and time.monotonic() - saved_at > SAVE_SECONDS / (10 if done == len(rows) else 1):
+            save_tensors(tensors, saved, {"done": str(done)})
+            saved_at = time.monotonic()
+
+
+def backproject_halves(stream: ParticleStream, rows: Rows, box_size: int, saved: Path | None = None) -> HalfMaps:
+    """Insert the rows into their half sets. With a file `saved`, a repeated call resumes."""
     halves = HalfMaps(box_size, backprojection_grid(box_size))
-    for chunk, batch in read_batches(stream, rows, box_size, "Backprojecting"):
+    for chunk, batch in resumable_batches(halves, stream, rows, "Backprojecting", saved):
         halves.add(batch, stream.half_sets(chunk))
     return halves
 

@@ -3,27 +3,28 @@
 import hashlib
 import logging
 import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import set_seed
 
 from nuvit_hf.analysis.masks import resize_mask
 from nuvit_hf.analysis.model_volumes import VolumeStart, nuisance_volumes
-from nuvit_hf.data.batches import BatchedArrays, in_chunks, spool
-from nuvit_hf.data.examples import Examples, Rows, sample_rows
+from nuvit_hf.data.batches import BatchedArrays, in_chunks
+from nuvit_hf.data.examples import Arrays, Examples, Rows, sample_rows
 from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource
 from nuvit_hf.data.particle_stream import ParticleStream, usable_box_size
 from nuvit_hf.data.splits import hold_out
 from nuvit_hf.io import InputError
-from nuvit_hf.io.atomic import atomic_path
 from nuvit_hf.io.errors import first_line
 from nuvit_hf.io.indices import Indices
 from nuvit_hf.io.maps import read_mask
+from nuvit_hf.io.saved_tensors import save_tensors
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
@@ -33,8 +34,10 @@ from nuvit_hf.train.costs import reconstruction_cost
 from nuvit_hf.train.defaults import reconstruction_defaults
 from nuvit_hf.train.hardware import best_device, keep_freed_memory
 from nuvit_hf.train.loop import fit
+from nuvit_hf.train.processes import is_main, wait_for
 from nuvit_hf.train.recipe import ParticleOptions, RecipeSource, ReconstructionRecipe, read_recipe
 from nuvit_hf.train.run_folder import CHECKPOINTS, Record, claim, finishing, refuse_foreign
+from nuvit_hf.train.spooling import spool
 from nuvit_hf.workflows.analysis import analyze
 from nuvit_hf.workflows.consensus import Consensus, backproject_halves
 from nuvit_hf.workflows.embedding import add_prototypes, embed_batches
@@ -74,7 +77,8 @@ def reconstruct(
         analysis: Whether to go on to `analyze` once the run is saved.
         files: The options of `io.read_particles`.
     Returns:
-        The results that `run.json` records, among them "variability_found".
+        The results that `run.json` records, among them "variability_found". Under a launcher, only the main process
+        gets them.
     """
     out = Path(out)
     refuse_foreign(out)
@@ -119,6 +123,8 @@ def reconstruct(
             _announce(stream, size, config, resolved)
             consensus = _consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
             _run(stream, {"train": kept.rows, "validation": held.rows}, consensus, config, resolved, out, record)
+        if not is_main():
+            return {}
         if analysis and not (out / ANALYSIS).exists():
             _analyze_saved_run(out)
         return record["results"]
@@ -161,17 +167,15 @@ def _check(stream: ParticleStream, size: int, options: ParticleOptions) -> bool:
 
 def _consensus(stream: ParticleStream, masks: list[torch.Tensor | None], focus_name: object, saved: Path) -> Consensus:
     """Backproject all the particles, and keep the half maps for a resumed run. Every image is checked here."""
-    if saved.exists():
-        halves = load_file(saved)["halves"]
-    else:
-        size = 2 * len(stream.calibration.noise)
-        halves = backproject_halves(stream, np.arange(len(stream.particles)), size).maps()[:, 0].contiguous()
-    consensus = Consensus.of(halves, *masks)
+    if is_main() and not saved.exists():
+        rows, size = np.arange(len(stream.particles)), 2 * len(stream.calibration.noise)
+        sums = backproject_halves(stream, rows, size, saved.with_stem("consensus_sums"))
+        save_tensors({"halves": sums.maps()[:, 0].contiguous()}, saved)
+        del sums
+    wait_for(saved)
+    consensus = Consensus.of(load_file(saved)["halves"], *masks)
     if not consensus.variable.max() > 0.5:
         raise InputError(f"{focus_name} lies outside the molecule's mask. Check that it belongs to these particles.")
-    if not saved.exists():
-        with atomic_path(saved) as path:
-            save_file({"halves": halves}, path)
     return consensus
 
 
@@ -202,10 +206,15 @@ def _run(
     count, width = len(stream.particles), stream.calibration.field_of_view_angstrom or np.nan
     set_seed(recipe.seed)
     model = _new_model(config, consensus, width)
-    chunks = (batch.as_arrays() for _, batch in stream.batches(np.arange(count), config.image_size))
-    arrays = spool(chunks, count, out, "Cropping")
+
+    def crop(start: int) -> Iterator[Arrays]:
+        return (batch.as_arrays() for _, batch in stream.batches(np.arange(start, count), config.image_size))
+
+    arrays = spool(crop, count, out / CHECKPOINTS / "particles", "Cropping")
     train_set, validation_set = (BatchedArrays(arrays, rows=rows) for rows in splits.values())
     record["history"] = fit(model, train_set, validation_set, recipe, out)
+    if not is_main():
+        return
 
     if recipe.maps.num_prototypes:
         sample = sample_rows(
@@ -215,7 +224,8 @@ def _run(
         add_prototypes(model, batches, recipe.maps.num_prototypes)
     embedding = embed_batches(model, map(ParticleBatch.from_arrays, in_chunks(arrays, 1024)))
     del arrays, train_set, validation_set
-    maps, verdict = make_state_maps(model, stream, splits, embedding, consensus, recipe.maps)
+    saved = out / CHECKPOINTS / "state_sums.safetensors"
+    maps, verdict = make_state_maps(model, stream, splits, embedding, consensus, recipe.maps, saved)
     latents = maps.on_axes(embedding.latents.to(model.device)).cpu()
     processor = NUViTImageProcessor.from_config(config, particle_calibration=asdict(stream.calibration))
     record["results"] = {

@@ -1,5 +1,7 @@
 """After training: from the latents and the full-size particles to the maps of the states."""
 
+from pathlib import Path
+
 import torch
 
 from nuvit_hf.analysis.backprojection import HalfMaps, filter_shells, wiener_gains
@@ -15,7 +17,7 @@ from nuvit_hf.models.resampling import crop_volume
 from nuvit_hf.models.state_maps import StateMaps
 from nuvit_hf.models.volumes import ERRORS
 from nuvit_hf.train.recipe import MapOptions
-from nuvit_hf.workflows.consensus import Consensus, read_batches
+from nuvit_hf.workflows.consensus import Consensus, read_batches, resumable_batches
 from nuvit_hf.workflows.embedding import Embedding
 
 _TEST_VALUES = 2**23
@@ -29,11 +31,13 @@ def make_state_maps(
     embedding: Embedding,
     consensus: Consensus,
     options: MapOptions,
+    saved: Path,
 ) -> tuple[StateMaps, Verdict]:
     """Give the model its `StateMaps`, holding only the changes that pass the test on the validation particles.
 
     Args:
         embedding: The posterior means and contrasts of all of the stream's particles.
+        saved: A file for the backprojection so far.
     """
     band, size = model.config.image_size, max(model.config.image_size, min(options.box_size, len(consensus.mask)))
     centre, axes = active_axes(embedding.latents[splits["train"]])
@@ -46,7 +50,7 @@ def make_state_maps(
         return projector.subtract(batch._replace(ctf=batch.ctf * embedding.contrast[rows, None]))
 
     sums = HalfMaps(size, grid_size, features.mixing.shape[1])
-    for rows, batch in read_batches(stream, splits["train"], size, "Mapping states"):
+    for rows, batch in resumable_batches(sums, stream, splits["train"], "Mapping states", saved):
         sums.add(residual(rows, batch), stream.half_sets(rows), features((embedding.latents[rows] - centre) @ axes))
     halves = sums.maps().mul_(mask)
     del sums

@@ -1,6 +1,7 @@
 """`nuvit train`: labelled data in, a run folder out."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Unpack
 
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import EvalPrediction, set_seed
 
-from nuvit_hf.data.batches import BatchedArrays, in_chunks, spool
+from nuvit_hf.data.batches import BatchedArrays, in_chunks
 from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.examples import Arrays, Examples
 from nuvit_hf.data.loading import FileOptions, load_splits
@@ -25,7 +26,8 @@ from nuvit_hf.train.hardware import best_device, keep_freed_memory
 from nuvit_hf.train.loop import fit
 from nuvit_hf.train.processes import is_main
 from nuvit_hf.train.recipe import ClassificationRecipe, RecipeSource, read_recipe
-from nuvit_hf.train.run_folder import TRAINED_ON, Record, claim, finishing, refuse_foreign
+from nuvit_hf.train.run_folder import CHECKPOINTS, TRAINED_ON, Record, claim, finishing, refuse_foreign
+from nuvit_hf.train.spooling import spool
 from nuvit_hf.workflows.fine_tuning import Pretrained
 from nuvit_hf.workflows.inference import compute_logits, fixed_inputs
 from nuvit_hf.workflows.slice_classifier import slice_classifier
@@ -128,8 +130,11 @@ def _run(
 
     def decode(name: str) -> Arrays:
         examples = splits[name]
-        inputs = fixed_inputs(model, examples.source.inputs(examples.rows, processor))
-        return spool(inputs, len(examples), out, f"Reading {name}") | {"labels": examples.labels}
+
+        def read(start: int) -> Iterator[Arrays]:
+            return fixed_inputs(model, examples.source.inputs(examples.rows[start:], processor))
+
+        return spool(read, len(examples), out / CHECKPOINTS / name, f"Reading {name}") | {"labels": examples.labels}
 
     def score(prediction: EvalPrediction) -> dict[str, float]:
         return score_logits(prediction.predictions, prediction.label_ids, splits["train"].classes)

@@ -87,7 +87,8 @@ def test_a_checkpoint_is_small_loads_as_float32_and_follows_its_recipe(name):
     assert model.dtype == torch.float32 and AutoImageProcessor.from_pretrained(folder).grid == model.config.grid
     kind = ReconstructionRecipe if "reconstruction" in name else ClassificationRecipe
     recipe = read_recipe(ROOT / "training" / "checkpoints" / f"{name}.yaml", kind)
-    assert model.config.to_dict().items() >= recipe.model.items()
+    exact = {name: value for name, value in recipe.model.items() if name != "num_volumes"}  # that is an upper limit
+    assert {name: getattr(model.config, name) for name in exact} == exact
     assert f"epochs: {recipe.training.epochs}" in card(name).text
 
 

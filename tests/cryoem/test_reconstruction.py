@@ -1,17 +1,20 @@
 import json
 import logging
 from functools import partial
+from pathlib import Path
 
 import mrcfile
 import numpy as np
 import pytest
 import torch
+import yaml
 from transformers import AutoImageProcessor, AutoModelForPreTraining
 
 from nuvit_hf.data.particle_stream import Calibration, ParticleStream
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.metrics.latents import cluster_scores, ring_scores
-from nuvit_hf.workflows import embed, evaluate, fsc, predict, reconstruction, volumes
+from nuvit_hf.train import spooling
+from nuvit_hf.workflows import consensus, embed, evaluate, fsc, predict, reconstruction, volumes
 
 QUICK = {
     "model": {"image_size": 16, "hidden_size": 24, "num_hidden_layers": 1, "num_volumes": 5},
@@ -91,32 +94,51 @@ def test_a_focus_mask_holds_the_rest_rigid(run, tmp_path):
 
 @pytest.mark.parametrize("encoder", [{"token_kind": "spectral"}, {"token_kind": "pixels", "patch_size": 16}])
 def test_the_papers_set_up_trains_with_an_encoder_blind_to_poses(run, tmp_path, encoder):
-    model = QUICK["model"] | encoder | {"decoder_kind": "coordinates", "decoder_size": 16}
-    reconstruct(run[1], tmp_path, ONE_STEP | {"model": model})
+    paper = yaml.safe_load((Path(__file__).parents[2] / "training" / "paper" / "reconstruction.yaml").read_text())
+    small = QUICK["model"] | {"num_shells": 16, "num_angles": 16, "patch_size": 8, "decoder_size": 16} | encoder
+    training = paper["training"] | ONE_STEP["training"]
+    reconstruct(run[1], tmp_path, QUICK | {"model": paper["model"] | small, "training": training})
     loaded = AutoModelForPreTraining.from_pretrained(tmp_path)
     spectra, ctf = torch.randn(2, 89, 2), torch.randn(2, 89)
     first, second = (loaded(spectra, ctf, torch.linalg.qr(torch.randn(2, 3, 3)).Q) for _ in range(2))
     assert first.latents.equal(second.latents) and first.loss != second.loss
 
 
-def test_a_run_killed_after_training_resumes_there(run, tmp_path, monkeypatch, caplog):
-    def die(*arguments):
-        raise KeyboardInterrupt
+def test_a_run_killed_in_each_long_stage_resumes_within_it(run, tmp_path, monkeypatch, caplog):
+    """Each pass over the 1,500 particles takes two chunks. Every attempt dies on the second chunk of a new stage."""
+    monkeypatch.setattr(consensus, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(spooling, "NOTE_SECONDS", 0)
+    read, whole_passes = ParticleStream.batches, []
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(reconstruction, "make_state_maps", die)
-        reconstruct(run[1], tmp_path, QUICK)
-    monkeypatch.setattr(reconstruction, "backproject_halves", die)
+    def batches(stream, rows, box_size):
+        if len(rows) > 1024 and (tmp_path / "run.json").exists():
+            whole_passes.append((len(rows), box_size))
+            yield next(read(stream, rows, box_size))
+            raise KeyboardInterrupt
+        yield from read(stream, rows, box_size)
+
+    monkeypatch.setattr(ParticleStream, "batches", batches)
+    monkeypatch.setattr(reconstruction, "_check", lambda *arguments: False)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            reconstruct(run[1], tmp_path, QUICK)
     with caplog.at_level(logging.INFO, "nuvit_hf"):
         assert reconstruct(run[1], tmp_path, QUICK) == run[2]
-    assert "Resuming from step 132" in caplog.text
+    assert whole_passes == [(1500, 24), (1500, 16), (1350, 24)] and "Resuming from step 132" in caplog.text
     assert (tmp_path / "model.safetensors").read_bytes() == (run[0] / "model.safetensors").read_bytes()
 
 
-def test_a_diverging_loss_stops_the_run(run, tmp_path):
+def test_two_processes_give_the_latents_that_one_does(run, launch, tmp_path):
+    arguments = [run[1], "--out", tmp_path / "run", "--recipe", run[0] / "recipe.yaml", "--no-analysis"]
+    assert launch("accelerate", "reconstruct", *arguments).count("Latents:") == 1
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["hardware"].startswith("2 × ")
+    np.testing.assert_allclose(np.load(tmp_path / "run" / "z.npy"), np.load(run[0] / "z.npy"), atol=0.01)
+
+
+def test_a_diverging_loss_stops_the_run_and_frees_its_folder(run, tmp_path):
     with pytest.raises(InputError, match="loss diverged"):
         reconstruct(run[1], tmp_path, QUICK | {"training": {"learning_rate": 1e6}})
-    assert "results" not in json.loads((tmp_path / "run.json").read_text())
+    assert not any(tmp_path.iterdir())
 
 
 def test_bad_input_is_refused_before_training(project, run, tmp_path):
