@@ -1,6 +1,6 @@
 """The MRI figures: `nuvit train` with no option on real slices, then that model on their simulated k-space.
 
-    python benchmarks/mri.py BRAIN_TUMOUR
+    OMP_NUM_THREADS=1 python benchmarks/mri.py BRAIN_TUMOUR
 
 BRAIN_TUMOUR holds Cheng et al.'s slices as parquet files with `image`, `label` and `fold`, with fold 5 as the test
 split. The run goes to runs/mri, which must not exist yet.
@@ -32,6 +32,7 @@ if __name__ == "__main__":
     slices = sys.argv[1]
     refuse_existing(RUN)
     cost = run_measured([sys.executable, "-m", "nuvit_hf", "train", slices, "--out", RUN])
+    del cost["seconds"]  # on one thread, the CPU's seconds are an idle machine's wall time
     rows = [scored("images", slices) | {f"training_{name}": value for name, value in cost.items()}]
     for sampling, acceleration in ACQUISITIONS:
         with TemporaryDirectory(dir=RUN.parent) as scratch:

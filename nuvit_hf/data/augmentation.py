@@ -41,10 +41,11 @@ class Augmentation(BaseModel):
         flip: Mirror half of the images left to right.
         turn: Turn by random quarter turns, and mirror.
         tilt, zoom: Rotate by up to this many degrees, and scale by up to this fraction.
+        mirror: Mirror this share of the images left to right. Below a half, a class's handedness still shows.
         erase: Blank a square with this side, as a fraction of the image's, in half of the images.
         contrast: Scale the normalised values by up to this fraction, and offset them by up to this many deviations.
-        calm_fraction: The last part of a run, which goes without tilt, zoom and contrast. There a model can still
-            learn classes that differ only in angle, size or brightness.
+        calm_fraction: The last part of a run, which goes without tilt, zoom, mirror and contrast. There a model can
+            still learn classes that differ only in angle, size, side or brightness.
         mri: Measure the images as a scanner would.
     """
 
@@ -55,6 +56,7 @@ class Augmentation(BaseModel):
     turn: bool = False
     tilt: float = Field(default=0.0, ge=0, le=180)
     zoom: float = Field(default=0.0, ge=0, lt=1)
+    mirror: float = Field(default=0.0, ge=0, le=0.5)
     erase: float = Field(default=0.0, ge=0, lt=1)
     contrast: float = Field(default=0.0, ge=0, lt=1)
     calm_fraction: float = Field(default=0.0, ge=0, le=1)
@@ -63,7 +65,7 @@ class Augmentation(BaseModel):
     def at(self, progress: float) -> "Augmentation":
         """Return what holds once this fraction of a run is done."""
         is_calm = progress >= 1 - self.calm_fraction
-        return self.model_copy(update={"tilt": 0, "zoom": 0, "contrast": 0}) if is_calm else self
+        return self.model_copy(update=dict.fromkeys(("tilt", "zoom", "mirror", "contrast"), 0)) if is_calm else self
 
     def apply(self, images: torch.Tensor, draws: torch.Tensor, black: float = 0.0) -> torch.Tensor:
         """Change `(B, C, size, size)` images, in which no signal is `black`, by `(B, DRAWS)` uniform numbers."""
@@ -72,12 +74,12 @@ class Augmentation(BaseModel):
             windows = pad(images, (reach,) * 4, "reflect").unfold(2, size, 1).unfold(3, size, 1)
             top, left = (draws[:, :2] * (2 * reach + 1)).long().T
             images = windows[torch.arange(len(images)), :, top, left]
-        coins = draws[:, 2:6, None, None, None] < 0.5
-        if self.flip or self.turn:
-            images = torch.where(coins[:, 0], images.flip(-1), images)
+        coins = draws[:, 3:6, None, None, None] < 0.5
+        if mirrored := 0.5 if self.flip or self.turn else self.mirror:
+            images = torch.where(draws[:, 2, None, None, None] < mirrored, images.flip(-1), images)
         if self.turn:
-            images = torch.where(coins[:, 1], images.flip(-2), images)
-            images = torch.where(coins[:, 2], images.mT, images)
+            images = torch.where(coins[:, 0], images.flip(-2), images)
+            images = torch.where(coins[:, 1], images.mT, images)
         if self.tilt or self.zoom:
             angle, growth = (2 * draws[:, 10:12] - 1).T
             images = _warp(images, angle * math.radians(self.tilt), 1 + growth * self.zoom)
@@ -89,7 +91,7 @@ class Augmentation(BaseModel):
         if self.erase:
             distances = ((torch.arange(size) + 0.5) / size - draws[:, 8:10, None]).abs()
             rows, columns = (distances < self.erase / 2).unbind(1)
-            images = images.masked_fill(coins[:, 3] & rows[:, None, :, None] & columns[:, None, None, :], 0)
+            images = images.masked_fill(coins[:, 2] & rows[:, None, :, None] & columns[:, None, None, :], 0)
         return images
 
 

@@ -78,6 +78,12 @@ class Examples:
         groups = None if self.groups is None else self.groups[keep]
         return replace(self, rows=self.rows[keep], labels=self.labels[keep], groups=groups)
 
+    def joined(self, other: "Examples") -> "Examples":
+        """Add other examples of the same source and classes. The groups are dropped."""
+        return Examples(
+            self.source, np.append(self.rows, other.rows), np.append(self.labels, other.labels), self.classes
+        )
+
     def relabel(self, classes: tuple[str, ...], owner: str) -> "Examples":
         """Number the labels as `classes` does, matching by name. `owner` says whose classes they are."""
         numbers = {name.casefold(): number for number, name in enumerate(classes)}

@@ -71,6 +71,8 @@ def _references(source: Source, rows: Rows) -> list[str]:
 def _scores(record: dict[str, Any], class_count: int) -> Section:
     counts = ", ".join(f"{split['count']:,} {name}" for name, split in record["data"].items())
     text = f"{counts} examples in {class_count} classes. In brackets are 95% bootstrap intervals."
+    if record["recipe"]["data"]["refit"]:
+        text += " Everything here about the validation split dates from before the model was trained on it too."
     for name, intervals in record["intervals"].items():
         if (groups := intervals["groups"] or 0) >= FEWEST_GROUPS:
             text += f" Those of the {name} split are over its {groups:,} subjects or groups."

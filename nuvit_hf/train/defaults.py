@@ -28,7 +28,7 @@ class _Row(NamedTuple):
 
 _CPU = (
     _Row(47, 32, 4, 96, 2, 64, 500_000, 40, 128),
-    _Row(math.inf, 64, 4, 96, 2, 64, 200_000, 100, 128, local_layers=1),
+    _Row(math.inf, 64, 8, 64, 2, 32, 80_000, 100, 64, local_layers=1),
 )
 _GPU = (
     _Row(47, 32, 8, 192, 6, 96, 4_000_000, 100, 512),
@@ -39,7 +39,7 @@ _HEAD_WIDTH = 24
 _MIN_STEPS, _ENOUGH_STEPS = 100, 1200
 # For images of 64 pixels or more that are seen this many times, and would otherwise be learned by heart.
 _MANY_EPOCHS = 30
-_DISTORTIONS = {"shift": 1 / 8, "tilt": 30, "zoom": 0.3, "contrast": 0.3}
+_DISTORTIONS = {"shift": 1 / 8, "tilt": 20, "zoom": 0.2, "mirror": 0.35, "contrast": 0.3}
 _CALM_FRACTION, _CALM_STEPS = 0.15, 200  # whichever is longer
 
 
@@ -91,7 +91,7 @@ def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Set
         derived |= {"num_cell_layers": row.local_layers, "num_token_layers": row.local_layers}
     training = schedule(count, row.examples_seen // slices, row.max_epochs, max(4, row.max_batch // slices), device)
     training |= {"label_smoothing": 0.1, "class_balance": 1.0}
-    # No mirroring: it would erase any class that differs from another by its handedness.
+    # Never `flip`: it would erase any class that differs from another by its handedness.
     augmentation: Settings = {"shift": 1 / 16}
     if row.image_size >= 64 and training["epochs"] >= _MANY_EPOCHS and model["token_kind"] != "spectral":
         steps = training["epochs"] * math.ceil(count / training["batch_size"])

@@ -30,6 +30,7 @@ _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10
 _LARGEST_WEIGHT = 20  # beyond this, a class of one or two examples would steer the whole run
 _CLOCKS = {"seconds": time.monotonic, "core_seconds": time.process_time}
+History = list[dict[str, float]]
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -105,7 +106,7 @@ def fit(
     recipe: Recipe,
     folder: Path,
     score: Callable[[Any], dict[str, float]] | None = None,
-) -> list[dict[str, float]]:
+) -> History:
     """Train the model in place, from the last checkpoint in the run folder if there is one. Return `Trainer`'s log."""
     schedule, device, parts = recipe.training, best_device(), processes().num_processes
     labels = train_set.arrays.get("labels")

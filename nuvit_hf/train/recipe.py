@@ -32,10 +32,14 @@ class SplitOptions(_Section):
 
 
 class DataOptions(SplitOptions):
-    """How labelled data is read. Whatever is None is found from the data."""
+    """How labelled data is read. Whatever is None is found from the data.
+
+    With `refit`, training goes on for half as many epochs again with the validation split added, once that is scored.
+    """
 
     label_column: str | None = None
     group_by: str | None = None
+    refit: bool | None = None
     value_scale: Literal["8_bit", "as_stored"] | None = None
     num_slices: int = Field(default=16, ge=1, le=1024)
     slice_plane: Literal["axial", "coronal", "sagittal"] | None = None

@@ -23,7 +23,7 @@ from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.report.classification import classification_report
 from nuvit_hf.train.defaults import classification_defaults, for_fine_tuning
 from nuvit_hf.train.hardware import best_device, keep_freed_memory
-from nuvit_hf.train.loop import fit
+from nuvit_hf.train.loop import History, fit
 from nuvit_hf.train.processes import is_main
 from nuvit_hf.train.recipe import ClassificationRecipe, RecipeSource, read_recipe
 from nuvit_hf.train.run_folder import CHECKPOINTS, TRAINED_ON, Record, claim, finishing, refuse_foreign
@@ -63,13 +63,19 @@ def train(
     options = {name: value for name, value in [("label_column", label_column), ("group_by", group_by)] if value}
     given = read_recipe(recipe, ClassificationRecipe, seed=seed, data=options or None)
     splits = load_splits(data, ColumnChoice(given.data.label_column, given.data.group_by), **files)
+    is_held_out = "validation" not in splits
     splits = training_splits(splits, str(data), given.data.validation_fraction, given.seed)
+    if given.data.refit and not is_held_out:
+        raise InputError(f"{data} has a validation split of its own, which is never trained on. Drop data.refit.")
 
     examples = splits["train"]
     survey, start = examples.source.survey(examples.rows), None if from_model is None else Pretrained(from_model)
     survey = survey._replace(num_slices=min(survey.num_slices, given.data.num_slices))
     chosen = start.settings(given.model) if start else given.model
     defaults = classification_defaults(survey, len(examples), best_device(), chosen)
+    # Groups as large as folds can force a far larger validation split than is needed.
+    is_wasteful = is_held_out and not given.data.validation_fraction and len(splits["validation"]) > len(examples) / 4
+    defaults["data"] = defaults.get("data", {}) | {"refit": is_wasteful and "test" in splits and len(examples) > 100}
     resolved = given.over(for_fine_tuning(defaults, chosen) if start else defaults)
     config = resolved.config(
         recipe,
@@ -128,36 +134,51 @@ def _run(
         model = NUViTForImageClassification(config)
     logger.info("Model: %s trained parameters on %s", f"{model.num_parameters(only_trainable=True):,}", best_device())
 
-    def decode(name: str) -> Arrays:
-        examples = splits[name]
-
+    def decode(name: str, examples: Examples) -> Arrays:
         def read(start: int) -> Iterator[Arrays]:
             return fixed_inputs(model, examples.source.inputs(examples.rows[start:], processor))
 
         return spool(read, len(examples), out / CHECKPOINTS / name, f"Reading {name}") | {"labels": examples.labels}
 
-    def score(prediction: EvalPrediction) -> dict[str, float]:
-        return score_logits(prediction.predictions, prediction.label_ids, splits["train"].classes)
+    def train_on(inputs: Arrays, recipe: ClassificationRecipe, folder: Path) -> History:
+        def augment(images: torch.Tensor, draws: torch.Tensor, epoch: int) -> torch.Tensor:
+            black = -processor.image_mean[0] / processor.image_std[0]
+            return recipe.augmentation.at(epoch / recipe.training.epochs).apply(images, draws, black)
 
-    def augment(images: torch.Tensor, draws: torch.Tensor, epoch: int) -> torch.Tensor:
-        black = -processor.image_mean[0] / processor.image_std[0]
-        return recipe.augmentation.at(epoch / recipe.training.epochs).apply(images, draws, black)
+        def score(prediction: EvalPrediction) -> dict[str, float]:
+            return score_logits(prediction.predictions, prediction.label_ids, splits["train"].classes)
 
-    arrays = {name: decode(name) for name in splits}  # the test split too, so that a bad file stops the run now
-    train_set = BatchedArrays(arrays["train"], augment=augment, seed=recipe.seed)
-    history = fit(model, train_set, BatchedArrays(arrays["validation"]), recipe, out, score)
+        train_set = BatchedArrays(inputs, augment=augment, seed=recipe.seed)
+        return fit(model, train_set, BatchedArrays(arrays["validation"]), recipe, folder, score)
+
+    def logits_of(name: str) -> NDArray[np.float32]:
+        return compute_logits(model, in_chunks(arrays[name], recipe.training.batch_size), len(splits[name]))
+
+    # The test split too, so that a bad file stops the run now.
+    arrays = {name: decode(name, examples) for name, examples in splits.items()}
+    trained_on, history = splits["train"], train_on(arrays["train"], recipe, out)
+    logits = {"validation": logits_of("validation")}
+    if recipe.data.refit:
+        logger.info("Training further, with the validation split added")
+        trained_on = trained_on.joined(splits["validation"])
+        shorter = {"epochs": recipe.training.epochs / 2}
+        again = recipe.model_copy(update={"training": recipe.training.model_copy(update=shorter)})
+        history = _continued(history, train_on(decode("both", trained_on), again, out / CHECKPOINTS / "refit"))
     if not is_main():
         return
 
-    scored = [name for name in ("validation", "test") if name in splits]
-    logits = {
-        name: compute_logits(model, in_chunks(arrays[name], recipe.training.batch_size), len(splits[name]))
-        for name in scored
-    }
-    record["results"] = {name: score_logits(logits[name], splits[name].labels, splits[name].classes) for name in scored}
-    record["intervals"] = {name: _intervals(splits[name], logits[name]) for name in scored}
+    if "test" in splits:
+        logits["test"] = logits_of("test")
+    record["results"] = {name: score_logits(x, splits[name].labels, splits[name].classes) for name, x in logits.items()}
+    record["intervals"] = {name: _intervals(splits[name], x) for name, x in logits.items()}
     record["history"] = history
     report = classification_report(out.resolve().name, record, splits["validation"], logits["validation"], processor)
     with finishing(out, record, recipe, model, processor) as folder:
-        np.save(folder / TRAINED_ON, splits["train"].keys)
+        np.save(folder / TRAINED_ON, trained_on.keys)
         (folder / "report.html").write_text(report, encoding="utf-8")
+
+
+def _continued(first: History, second: History) -> History:
+    """Join the logs of a run and its refit, less the refit's scores on examples that it was trained on."""
+    counters = ("epoch", "step", "seconds", "core_seconds")
+    return first + [x | {name: x[name] + first[-1][name] for name in counters} for x in second if "eval_loss" not in x]

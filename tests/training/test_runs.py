@@ -171,12 +171,27 @@ def test_the_plain_trainer_script_fine_tunes_at_a_new_size_and_class_count(
         assert scores.max().item() == pytest.approx(answers[0]["score"], abs=1e-5)
 
 
-def test_the_default_distortions_leave_classes_of_size_learnable(tmp_path):
-    """Rings whose radii differ by 12%, as in diffraction, where the zoom is up to 30%."""
-    rng, radius = np.random.default_rng(0), np.hypot(*np.mgrid[-24:24, -24:24])
-    for split, size, number in itertools.product(("train", "test"), (12.0, 13.5), range(20)):
-        (folder := tmp_path / "data" / split / str(size)).mkdir(parents=True, exist_ok=True)
-        np.save(folder / f"{number}.npy", np.exp(-((radius - size) ** 2) / 4) + rng.normal(0, 0.05, radius.shape))
-    recipe = {"model": {"image_size": 48, "hidden_size": 24, "stem_size": 8}}
+@pytest.mark.parametrize("rings", [{"small": (12, 0), "large": (13.5, 0)}, {"left": (8, -8), "right": (8, 8)}])
+def test_the_default_distortions_leave_classes_of_size_and_side_learnable(tmp_path, rings):
+    """The radii differ by 12%, as in diffraction, and the zoom is up to 20%."""
+    rng, (y, x) = np.random.default_rng(0), np.mgrid[-24:24, -24:24]
+    for split, (name, (radius, place)), number in itertools.product(("train", "test"), rings.items(), range(20)):
+        (folder := tmp_path / "data" / split / name).mkdir(parents=True, exist_ok=True)
+        ring = np.exp(-((np.hypot(y, x - place) - radius) ** 2) / 4)
+        np.save(folder / f"{number}.npy", ring + rng.normal(0, 0.05, ring.shape))
+    recipe = {"model": {"image_size": 48, "patch_size": 12, "hidden_size": 24, "stem_size": 8, "num_hidden_layers": 1}}
     assert train(tmp_path / "data", tmp_path / "run", recipe)["test"]["accuracy"] == 1
-    assert "zoom: 0.3" in (tmp_path / "run" / "recipe.yaml").read_text()
+    assert "mirror: 0.35" in (tmp_path / "run" / "recipe.yaml").read_text()
+
+
+def test_a_fold_that_was_held_out_is_scored_and_then_trained_on(classes, quick, tmp_path):
+    files = sorted(classes(tmp_path / "data", count=104).glob("*/*.png"))
+    rows = [f"{path},{path.parent.name},{n % 4},{'train' if n % 4 else 'test'}" for n, path in enumerate(files)]
+    (tmp_path / "folds.csv").write_text("\n".join(["path,label,fold,split", *rows]))
+    recipe = quick | {"training": {"epochs": 2, "batch_size": 26}}
+    refitted = train(tmp_path / "folds.csv", tmp_path / "refit", recipe)
+    plain = train(tmp_path / "folds.csv", tmp_path / "plain", recipe | {"data": {"refit": False}})
+    assert refitted["validation"] == plain["validation"]
+    assert [len(np.load(tmp_path / name / "trained_on.npy")) for name in ("plain", "refit")] == [104, 156]
+    history = json.loads((tmp_path / "refit" / "run.json").read_text())["history"]
+    assert history[-1]["step"] == 8 + 6 and max(x["step"] for x in history if "eval_loss" in x) == 8
