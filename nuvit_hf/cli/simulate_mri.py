@@ -17,6 +17,7 @@ def mri(
     coils: int = 8,
     noise: Annotated[float, Option(help="Each coil's noise, as a fraction of the image's maximum.")] = 0.01,
     split: Annotated[str | None, Option(help="Only this split.")] = None,
+    like: Annotated[str | None, Option(help="A model that says how scans are sliced.")] = None,
     size: Annotated[int | None, Option(help="The image's side in pixels.", show_default="the data's")] = None,
     seed: int = 0,
     label_column: LabelColumn = None,
@@ -25,6 +26,14 @@ def mri(
     """Measure images as an MRI scanner would: with coils, phase, noise and undersampling."""
     settings = {"sampling": sampling, "acceleration": acceleration, "coils": coils, "noise": noise}
     table = workflows.simulate_mri(
-        data, out, split=split, size=size, seed=seed, label_column=label_column, group_by=group_by, **settings
+        data,
+        out,
+        split=split,
+        like=like,
+        size=size,
+        seed=seed,
+        label_column=label_column,
+        group_by=group_by,
+        **settings,
     )
     print(f"Wrote simulated k-space, listed in {table}")

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +18,13 @@ from nuvit_hf.data.subjects import find_subjects
 from nuvit_hf.io.dicom_frames import is_dicom
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import IMAGE_SUFFIXES
-from nuvit_hf.io.items import kind_of_item
+from nuvit_hf.io.items import item_files, kind_of_item
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.patients import read_patient
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _PICTURE_SUFFIXES = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != ".npy")
-_PREVIEWS = 4
+_NOTES = 4
 KINDS_OF_ITEM = f"images ({' '.join(IMAGE_SUFFIXES)}), scans or k-space"
 RUN_RECORD = "run.json"
 logger = logging.getLogger(__name__)
@@ -52,28 +54,44 @@ def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return [Path(name) for name in sorted(found, key=natural_order)]
 
 
-def find_items(folder: Path, options: KSpaceOptions) -> list[Path]:
-    """List the scans and k-space files at any depth or, if there are none, the images.
+def _find_items(folder: Path, options: KSpaceOptions) -> dict[Path, str]:
+    """Return every item at any depth with its kind, in natural order, without the files that only accompany one.
 
     A folder of DICOM files is one scan. If they are of several patients, each file is.
     """
-    trajectory = Path(options.get("trajectory") or "").resolve().with_suffix("")
-    images = find_files(folder, IMAGE_SUFFIXES)
-    mri: list[Path] = []
+    trajectory = Path(options.get("trajectory") or "_").resolve()
+    found: dict[Path, str] = {}
     for parent, files in _walk(folder):
-        paths = [Path(parent, name) for name in files if not name.lower().endswith(_PICTURE_SUFFIXES)]
+        found |= {Path(parent, name): "image" for name in files if name.lower().endswith(_PICTURE_SUFFIXES)}
+        paths = sorted(Path(parent, name) for name in files if not name.lower().endswith(_PICTURE_SUFFIXES))
         slices = set(filter(is_dicom, paths))
-        mri += [Path(parent)] if len(set(map(read_patient, slices))) == 1 else slices
-        mri += [
-            path
-            for path in paths
-            if path not in slices
-            and path.suffix.lower() != ".hdr"  # found by its other half
-            and kind_of_item(path) != "image"
-            and path.resolve().with_suffix("") != trajectory
-        ]
-    # Beside scans, pictures are previews. Beside pictures, a few .mat or .h5 files are notes.
-    return sorted(mri, key=lambda path: natural_order(str(path))) if _PREVIEWS * len(mri) >= len(images) else images
+        found |= dict.fromkeys([Path(parent)] if len(set(map(read_patient, slices))) == 1 else slices, "scan")
+        taken = set(slices)
+        for path in sorted(paths, key=lambda path: not re.search(r"\.(img|cfl)(\.gz)?$", path.name.lower())):
+            if path in taken or ((kind := kind_of_item(path)) == "image" and path.suffix.lower() != ".npy"):
+                continue
+            taken.update(item_files(path) if kind == "scan" or path.suffix.lower() == ".cfl" else ())
+            if not (options.get("trajectory") and path.resolve().with_suffix("") == trajectory.with_suffix("")):
+                found[path] = kind
+    return {path: found[path] for path in sorted(found, key=lambda path: natural_order(str(path)))}
+
+
+def _notes(kinds: Iterable[str]) -> set[str]:
+    """Among many pictures, a few .mat or .h5 files are notes and not k-space."""
+    counts = Counter(kinds)
+    return {"kspace"} if _NOTES * counts["kspace"] < counts["image"] else set()
+
+
+def find_items(folder: Path, options: KSpaceOptions) -> list[Path]:
+    """List the images, scans and k-space at any depth."""
+    found = _find_items(folder, options)
+    return _without(found, _notes(found.values()))
+
+
+def _without(found: dict[Path, str], kinds: set[str]) -> list[Path]:
+    if left_out := [path.name for path, kind in found.items() if kind in kinds]:
+        logger.warning("Leaving out %d files as previews or notes: %s", len(left_out), abbreviate(left_out, 3))
+    return [path for path, kind in found.items() if kind not in kinds]
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -81,7 +99,11 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions) -> Examples | None:
-    files = {path: find_items(path, options) for path in _subfolders(folder)}
+    found = {path: _find_items(path, options) for path in _subfolders(folder)}
+    unwanted = _notes(kind for items in found.values() for kind in items.values())
+    if all(set(items.values()) - unwanted - {"image"} for items in found.values() if items):
+        unwanted.add("image")  # where every class has MRI data, pictures are its previews
+    files = {path: _without(items, unwanted) for path, items in found.items()}
     for path in files:
         if not files[path] and not allow_empty:
             raise InputError(f"The class folder {path} holds no {KINDS_OF_ITEM}. Add some, or remove it.")

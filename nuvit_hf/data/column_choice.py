@@ -8,7 +8,9 @@ from nuvit_hf.data.examples import abbreviate
 from nuvit_hf.io.errors import InputError
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category", "diagnosis", "grade")
-_PEOPLE = tuple(name + end for name in ("subject", "patient", "participant") for end in ("", "_id", "_no", "_number"))
+PERSON_COLUMNS = tuple(
+    name + end for name in ("subject", "patient", "participant") for end in ("", "_id", "_no", "_number")
+)
 
 
 def _key(name: str) -> str:
@@ -45,7 +47,7 @@ class ColumnChoice(NamedTuple):
             raise InputError(f"{origin} has no column {self.label or 'of labels'}. {listing} Use --label-column.")
         if self.is_ungrouped:
             return label, None
-        group = first_column(available, [self.group] if self.group else [self.usual_group, *_PEOPLE, "fold"])
+        group = first_column(available, [self.group] if self.group else [self.usual_group, *PERSON_COLUMNS, "fold"])
         if self.group and group is None:
             raise InputError(f"{origin} has no column {self.group}. {listing} Name one of them with --group-by.")
         return label, None if group == label else group

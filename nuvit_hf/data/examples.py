@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.label_tables import canonical_number
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 
 Rows = NDArray[np.int64]
@@ -86,9 +87,10 @@ class Examples:
 
     def relabel(self, classes: tuple[str, ...], owner: str) -> "Examples":
         """Number the labels as `classes` does, matching by name. `owner` says whose classes they are."""
-        numbers = {name.casefold(): number for number, name in enumerate(classes)}
-        numbers |= {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers.get(name, numbers.get(name.casefold(), -1)) for name in self.classes])[self.labels]
+        exact = {name: number for number, name in enumerate(classes)}
+        alike = {canonical_number(name).casefold(): number for name, number in exact.items()}
+        numbers = [exact.get(name, alike.get(canonical_number(name).casefold(), -1)) for name in self.classes]
+        labels = np.array(numbers)[self.labels]
         if (labels < 0).any():
             first = int(labels.argmin())
             item, unknown = self.source.names([self.rows[first]])[0], self.classes[self.labels[first]]

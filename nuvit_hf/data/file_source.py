@@ -27,6 +27,12 @@ _TRIED_AS_KSPACE = 4
 logger = logging.getLogger(__name__)
 
 
+def _is_spread_out(array: NDArray[Any]) -> bool:
+    """Tell an image from radial k-space, most of whose energy lies in a few rows or columns."""
+    profiles = [np.sort(np.square(np.abs(array), dtype=float).sum(axis))[::-1] for axis in (0, 1)]
+    return all(profile[: len(profile) // 16 + 1].sum() < profile.sum() / 2 for profile in profiles)
+
+
 class Entry(NamedTuple):
     """A file or DICOM folder, how to read it if it is k-space, and the table and row that list it, if any does."""
 
@@ -79,10 +85,12 @@ class FileSource(ImageSource):
 
     def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
         options = (self.entries[row].options for row in rows[self._is_mri[rows]])
-        yield np.array([repr([str(value) for name, value in sorted(x.items()) if name != "trajectory"]) for x in options])
+        yield np.array(
+            [repr([str(value) for name, value in sorted(x.items()) if name != "trajectory"]) for x in options]
+        )
 
     def survey(self, rows: Rows) -> Survey:
-        mri, images = rows[self._is_mri[rows]], rows[~self._is_mri[rows]]
+        mri = rows[self._is_mri[rows]]
         if not len(mri) or self._are_complex_images(mri):
             return super().survey(rows)
 
@@ -93,8 +101,7 @@ class FileSource(ImageSource):
             return count, np.sqrt(item.voxels.size / count)
 
         counts, sides = np.median(list(self._map(look, sample_rows(mri, _SCANS_AT_ONCE), False)), 0)
-        scale = super().survey(images).value_scale if len(images) else "8_bit"
-        return Survey("scans", round(sides), 1, scale, False, round(counts))
+        return Survey("scans", round(sides), 1, "bright_level", False, round(counts))
 
     def _are_complex_images(self, rows: Rows) -> bool:
         """Tell whether these are plain 2D complex arrays, of which none looks like k-space."""
@@ -105,7 +112,7 @@ class FileSource(ImageSource):
                 read_item(entry.path)
             except InputError:
                 array = np.asarray(read_item(entry.path, complex_images=True))
-                if array.ndim == 2 and array.any():
+                if array.ndim == 2 and _is_spread_out(array):
                     continue
             return False
         logger.warning("The complex arrays do not look like Cartesian k-space, so they are read as complex images.")

@@ -1,14 +1,14 @@
 """Files listed in a table, with their labels, subjects and splits."""
 
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from nuvit_hf.data.column_choice import LABEL_COLUMNS, ColumnChoice, first_column
+from nuvit_hf.data.column_choice import LABEL_COLUMNS, PERSON_COLUMNS, ColumnChoice, first_column
 from nuvit_hf.data.examples import Examples, encode_labels
 from nuvit_hf.data.file_source import Entry, FileSource
 from nuvit_hf.data.splits import Splits, split_named
@@ -17,7 +17,7 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.label_tables import PATH_COLUMNS, canonical_number
 
-_BLANKS = ("", "n/a", "na", "nan", "#n/a", "null", "-", "?")
+_BLANKS = r"|n/?a|nan|inf|null|\?|#n/a|#[a-z/0]+[!?]"  # with a spreadsheet's errors, such as #REF!
 
 
 def _locate(text: str, table: Path) -> Path | None:
@@ -44,16 +44,16 @@ def table_entries(table: pd.DataFrame, origin: Path, options: KSpaceOptions) -> 
 
 def _filled(cells: pd.Series, origin: Path) -> pd.Series:
     """Return a column with each value in its commonest spelling, whatever its letter case or decimal mark."""
-    if (blank := cells.str.lower().isin(_BLANKS)).any():
+    if (blank := cells.str.fullmatch(f"(?:{_BLANKS})", case=False) | ((cells == "-") & ~(cells == "+").any())).any():
         raise InputError(f"{origin}, row {blank.idxmax()}: {cells.name} is blank. Fill it in, or drop the row.")
-    values = cells.str.split().str.join(" ").map(canonical_number)
+    values = cells.str.normalize("NFKC").str.split().str.join(" ").map(canonical_number)
     spellings = {name.casefold(): name for name, _ in reversed(Counter(values).most_common())}
     return values.str.casefold().map(spellings)
 
 
 def _split_of_rows(table: pd.DataFrame, origin: Path) -> pd.Series:
     if (column := first_column(table.columns, ["split", "partition"])) is None:
-        return pd.Series("train", table.index)
+        return pd.Series("train", table.index, name="split")
     splits = _filled(table[column], origin).map(split_named)
     if splits.isna().any():
         row = splits.isna().idxmax()
@@ -69,20 +69,29 @@ def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, op
         table, splits = table[splits != "test"], splits[splits != "test"]
     labels, classes = encode_labels(_filled(table[label_column], origin).to_numpy(str))
     source = FileSource(table_entries(table, origin, options))
-    examples = Examples(source, np.arange(len(table)), labels, classes)
-    paths = [entry.path.resolve() for entry in source.entries]
-    if group_column:
-        examples = replace(examples, groups=_filled(table[group_column], origin).to_numpy(str))
-    elif not columns.is_ungrouped:
-        examples = replace(examples, groups=find_subjects(paths, source.has_mri))
-
-    for kind, members in (("file", paths), (group_column or "subject", examples.groups)):
-        first: dict[object, int] = {}
-        for row, member in zip(table.index, [] if members is None else members, strict=False):
-            other = first.setdefault(member, row)
-            if other != row and splits[other] != splits[row]:
-                raise InputError(
-                    f"{origin}, row {row}: its {kind} is in the {splits[row]} split, but in the {splits[other]} split "
-                    f"in row {other}, which would inflate the scores. Keep each {kind} in one split."
-                )
+    paths = [entry.path.absolute() for entry in source.entries]
+    _refuse_spanning("file", [path.resolve() for path in paths], splits, origin)
+    groups = None
+    if not columns.is_ungrouped:
+        person = first_column(table.columns.drop(label_column), PERSON_COLUMNS)
+        groups = _filled(table[person], origin).to_numpy(str) if person else find_subjects(paths, source.has_mri)
+        _refuse_spanning("subject", groups, splits, origin)
+        if group_column not in (None, person):
+            chosen = _filled(table[group_column], origin)
+            _refuse_spanning("subject", groups, chosen, origin)
+            groups = chosen.to_numpy(str)
+            _refuse_spanning(str(group_column), groups, splits, origin)
+    examples = Examples(source, np.arange(len(table)), labels, classes, groups)
     return {name: examples.select((splits == name).to_numpy()) for name in splits.unique()}
+
+
+def _refuse_spanning(kind: str, members: Iterable[object] | None, parts: pd.Series, origin: Path) -> None:
+    """Stop if rows with the same member lie in different parts, such as splits or folds."""
+    first: dict[object, tuple[int, str]] = {}
+    for (row, part), member in zip(parts.items(), () if members is None else members, strict=False):
+        other, other_part = first.setdefault(member, (row, part))
+        if other_part != part:
+            raise InputError(
+                f"{origin}, row {row}: its {kind} has the {parts.name} {part}, but {other_part} in row {other}, which "
+                f"would inflate the scores. Keep each {kind} in one {parts.name}, or correct the subject column."
+            )

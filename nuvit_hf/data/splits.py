@@ -23,16 +23,18 @@ def split_named(name: str) -> str | None:
 
 
 def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Examples, Examples]:
-    """Split into training and validation examples, by whole groups, and class by class where groups allow it.
+    """Split into training and validation examples, by whole groups, class by class. A group counts as its rarest.
 
     With no `fraction`, a tenth is held out, but no more than about 2,500 examples.
     """
     fraction = fraction or min(0.1, _ENOUGH_FOR_VALIDATION / len(examples))
     groups = np.arange(len(examples)) if examples.groups is None else examples.groups
     _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
-    strata = examples.labels[first]
-    if (strata[unit] != examples.labels).any():
-        strata = np.zeros_like(strata)
+    rarest_first = np.argsort(np.bincount(examples.labels), kind="stable")
+    rarity = np.argsort(rarest_first)[examples.labels]
+    rarest = rarity[first]
+    np.minimum.at(rarest, unit, rarity)
+    strata = rarest_first[rarest]
     shuffled = np.random.default_rng(seed).permutation(len(strata))
     order = shuffled[np.argsort(strata[shuffled], kind="stable")]
     held = np.zeros(len(strata), bool)

@@ -9,22 +9,37 @@ from numpy.typing import NDArray
 
 from nuvit_hf.io.patients import read_patient
 
-# As BIDS, people, OASIS and ADNI write them.
+# As people and BIDS, OASIS and ADNI write them. An identifier has a digit, which "sub-acute" does not.
 _IN_PATHS = re.compile(
-    r"(?<![a-z0-9])((?:sub-|(?:subject|patient)[ _-]?(?=[a-z]*\d))[a-z0-9]+|oas\d_?\d{4}|\d{3}_s_\d{4})(?![0-9])"
+    r"(?<![a-z0-9])(?:(?:sub-|(?:sub|subj|subject|patient)[ _-]?(?=\d))([a-z]*\d[a-z0-9]*)"
+    r"|(oas\d_?\d{4}|\d{3}_s_\d{4}))"
 )
+
+
+def _in_path(path: Path) -> str | None:
+    found = _IN_PATHS.findall(str(path).lower())
+    return "".join(found[-1]) if found else None
 
 
 def find_subjects(paths: Sequence[Path], has_mri: bool) -> NDArray[np.str_] | None:
     """Return a subject for each file, or None if they are images with nothing to group them by.
 
-    Files are one subject's if they share an identifier in the path or, failing that, the header's patient.
-    A value that all files share is passed over: it is a folder above the data, or what an anonymiser left.
-    A subject is named after their first file, so that no header's contents go further.
+    Files are one subject's if a chain of shared identifiers, in their paths or their headers, joins them. A sole value
+    is passed over: it is a folder above the data, or what an anonymiser left. A subject is named after their first
+    file, so that no header's contents go further.
     """
-    in_paths = [(_IN_PATHS.findall(str(path).lower()) or [None])[-1] for path in paths]
-    in_headers = [read_patient(path) if has_mri else None for path in paths]
-    clues = [values for values in (in_paths, in_headers) if len(set(values)) > 1]
-    names: dict[object, str] = {}
-    subjects = [names.setdefault(next(filter(None, x)), str(x[-1])) for x in zip(*clues, paths, strict=True)]
-    return np.array(subjects) if has_mri or len(names) < len(subjects) else None
+    leaders = list(range(len(paths)))
+
+    def leader(row: int) -> int:
+        while leaders[row] != row:
+            row = leaders[row]
+        return row
+
+    for clue in (str, _in_path, read_patient) if has_mri else (str, _in_path):
+        values, firsts = [clue(path) for path in paths], dict[object, int]()
+        for row, value in enumerate(values if len(set(values) - {None}) > 1 else []):
+            if value is not None:
+                ends = leader(row), leader(firsts.setdefault(value, row))
+                leaders[max(ends)] = min(ends)
+    subjects = [str(paths[leader(row)]) for row in range(len(paths))]
+    return np.array(subjects) if has_mri or len(set(subjects)) < len(subjects) else None

@@ -21,6 +21,8 @@ def read_patient(path: Path) -> str | None:
                     patient = root.attrs.get("patient_id")
             else:
                 return None
-        except (OSError, ValueError, EOFError):  # the reader says what is wrong with the file
+        except ModuleNotFoundError:
+            raise
+        except Exception:  # the reader says what is wrong with the file
             return None
     return str(patient) if patient else None

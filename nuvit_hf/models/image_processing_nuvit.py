@@ -144,11 +144,14 @@ class NUViTImageProcessor(BaseImageProcessor):
         """Return an image, a `Scan` or `KSpace` as `(S, num_channels, size, size)`, rescaled but not yet normalised."""
         if self.token_kind == "slices":
             raise ValueError(NEEDS_POSES)
-        if not isinstance(item, Scan | KSpace):
-            return self._conform(self._rescaled(item)[None])
-        scan = reconstruct(item) if isinstance(item, KSpace) else item
-        slices = self._conform(pick_slices(scan, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None])
-        return slices * (self.bright_level / bright_level(slices.numpy()))
+        if isinstance(item, Scan | KSpace):
+            scan = reconstruct(item) if isinstance(item, KSpace) else item
+            slices = self._conform(pick_slices(scan, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None])
+        else:
+            slices = self._conform(self._rescaled(item)[None])
+            if self.value_scale != "bright_level" or not self.do_rescale:
+                return slices
+        return slices * (self.bright_level / (bright_level(slices.abs().numpy()) or 1))
 
     def _conform(self, images: torch.Tensor) -> torch.Tensor:
         return conform(images, self.num_channels, self.size["height"], self.resampling)

@@ -19,6 +19,12 @@ class Scan:
     voxels: NDArray[np.float32]
     spacing_mm: tuple[float, float, float] | None = None
 
+    def __post_init__(self) -> None:
+        if np.ndim(self.voxels) != 3:
+            raise ValueError(
+                f"voxels has shape {np.shape(self.voxels)}, but must be (Z, Y, X). One slice is (1, Y, X)."
+            )
+
 
 @dataclass(frozen=True)
 class KSpace:
@@ -36,3 +42,17 @@ class KSpace:
     trajectory: NDArray[np.float32] | None = None
     shape: tuple[int, int] | None = None
     crop: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        shape = tuple(np.shape(self.values))
+        if len(shape) != (4 if self.trajectory is None else 3):
+            raise ValueError(
+                f"values has shape {shape}, but must be (slices, coils, H, W), or (slices, coils, samples) with a "
+                "trajectory. Add axes of size 1."
+            )
+        if self.trajectory is None:
+            return
+        if self.shape is None or np.shape(self.trajectory) not in ((shape[2], 2), (shape[0], shape[2], 2)):
+            raise ValueError(f"These values need a trajectory of shape ({shape[2]}, 2), and the image's shape.")
+        if not np.abs(self.trajectory).max() <= 1.1 * np.pi:
+            raise ValueError("The trajectory goes past ±π. Give it in radians per pixel.")

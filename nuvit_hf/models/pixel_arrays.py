@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-VALUE_SCALES = ("by_type", "8_bit", "as_stored")
+VALUE_SCALES = ("by_type", "8_bit", "as_stored", "bright_level")
 _OVERSHOOT = 1.25  # filters such as Lanczos resampling leave a picture's range by a little
 
 
@@ -48,6 +48,7 @@ def full_scale(array: NDArray[Any], value_scale: str) -> float:
 
     "by_type" maps unsigned 8-bit and 16-bit integers to [0, 1] and leaves the rest alone. "8_bit", for models
     trained on pictures, also takes a picture held in a wider type. "as_stored" is for models trained on measurements.
+    "bright_level" is for models trained on MRI data: the processor scales an image as it does a scan.
     """
     if value_scale == "as_stored":
         if is_8_bit(array):
@@ -57,7 +58,7 @@ def full_scale(array: NDArray[Any], value_scale: str) -> float:
                 "pipeline('nuvit-classification')."
             )
         return 1.0
-    if array.dtype == np.bool_:
+    if array.dtype == np.bool_ or value_scale == "bright_level":
         return 1.0
     if array.dtype.kind == "u" and array.dtype.itemsize <= 2:
         return float(np.iinfo(array.dtype).max)

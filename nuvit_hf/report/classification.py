@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from nuvit_hf.data.examples import Examples, Rows, Source
+from nuvit_hf.data.examples import Examples, Rows
 from nuvit_hf.data.file_source import FileSource
 from nuvit_hf.metrics.classification import FEWEST_GROUPS
 from nuvit_hf.models.grids import Grid
@@ -60,11 +60,14 @@ def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
     return figure
 
 
-def _references(source: Source, rows: Rows) -> list[str]:
-    """Identify examples without saying where the data is kept or, since a scan's path may name its patient, whose."""
-    if isinstance(source, FileSource) and source.has_mri:
+def _references(examples: Examples, rows: Rows) -> list[str]:
+    """Identify examples without saying where the data is kept or, since a path may name a patient, whose it is."""
+    source = examples.source
+    if isinstance(source, FileSource) and (
+        source.has_mri or examples.groups is not None or source.entries[0].listed_in
+    ):
         listings = (source.entries[row].listed_in.rpartition(", ")[2] for row in rows)
-        return [listing or f"scan {row + 1} of its split" for row, listing in zip(rows, listings, strict=True)]
+        return [listing or f"file {row + 1} of its split" for row, listing in zip(rows, listings, strict=True)]
     return [str(PurePath(*PurePath(name).parts[-2:])) for name in source.names(rows)]
 
 
@@ -100,7 +103,7 @@ def _mistakes(examples: Examples, logits: NDArray[np.float32], processor: NUViTI
         [n, name, examples.classes[true], examples.classes[answer], f"{sure:.0%}"]
         for n, (name, true, answer, sure) in enumerate(
             zip(
-                _references(examples.source, examples.rows[worst]),
+                _references(examples, examples.rows[worst]),
                 examples.labels[worst],
                 answers[worst],
                 confidence[worst],

@@ -40,7 +40,7 @@ class DataOptions(SplitOptions):
     label_column: str | None = None
     group_by: str | None = None
     refit: bool | None = None
-    value_scale: Literal["8_bit", "as_stored"] | None = None
+    value_scale: Literal["8_bit", "as_stored", "bright_level"] | None = None
     num_slices: int = Field(default=16, ge=1, le=1024)
     slice_plane: Literal["axial", "coronal", "sagittal"] | None = None
     field_of_view_mm: float | None = Field(default=None, gt=0, le=2000)

@@ -1,5 +1,6 @@
 """`nuvit evaluate`: a classifier's scores on labelled data."""
 
+import logging
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -17,6 +18,8 @@ from nuvit_hf.train.run_folder import TRAINED_ON, read_record
 from nuvit_hf.workflows.ceiling import ceiling_scores
 from nuvit_hf.workflows.inference import class_names, classify, load_config, load_model
 from nuvit_hf.workflows.reconstruction_scores import score_reconstruction
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -62,12 +65,20 @@ def evaluate(
 
 
 def _unseen_split(splits: Splits, model: Path) -> tuple[str, Examples]:
-    for name in ("test", "validation"):
-        if name in splits:
-            return name, splits[name]
-    examples = splits["train"]
-    if not (model / TRAINED_ON).is_file() or not (seen := np.isin(examples.keys, np.load(model / TRAINED_ON))).any():
-        return "all", examples
+    name = next(name for name in ("test", "validation", "train") if name in splits)
+    examples, seen = splits[name], np.zeros(len(splits[name]), bool)
+    if (model / TRAINED_ON).is_file():
+        seen = np.isin(examples.keys, np.load(model / TRAINED_ON))
+    if examples.groups is not None:
+        seen = np.isin(examples.groups, examples.groups[seen])
     if seen.all():
-        raise InputError(f"{model} was trained on every one of these examples. Give data that it has not seen.")
-    return "unseen", examples.select(~seen)
+        raise InputError(
+            f"{model} was trained on every one of these examples, or on its subject. Give data that it has not seen."
+        )
+    if name != "train":
+        if seen.any():
+            logger.warning(
+                "Warning: %d of the %s split's examples, or their subjects, were trained on.", seen.sum(), name
+            )
+        return name, examples
+    return ("unseen", examples.select(~seen)) if seen.any() else ("all", examples)

@@ -1,6 +1,7 @@
 """`nuvit simulate mri`: the k-space that a scanner would measure for images or scans."""
 
 import csv
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from nuvit_hf.io.spreadsheet import as_text
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.simulate.mri import Acquisition
 from nuvit_hf.train.settings_files import read_settings
+from nuvit_hf.workflows.inference import load_any_model
 
 MIN_SIZE, MAX_SIZE = 16, 1024
+logger = logging.getLogger(__name__)
 
 
 def simulate_mri(
@@ -26,6 +29,7 @@ def simulate_mri(
     out: str | Path,
     *,
     split: str | None = None,
+    like: str | Path | None = None,
     size: int | None = None,
     seed: int = 0,
     label_column: str | None = None,
@@ -37,6 +41,7 @@ def simulate_mri(
     Args:
         data: Labelled images or scans, in any form that `train` takes.
         split: Only this split.
+        like: A model whose plane, field of view and number of slices the scans get. By default, as training would.
         size: The side that the images are resized to. By default, their median side.
         settings: Those of `simulate.mri.Acquisition`: `sampling`, `acceleration`, `coils` and `noise`.
     """
@@ -55,6 +60,13 @@ def simulate_mri(
     if not MIN_SIZE <= size <= MAX_SIZE or seed < 0:
         raise InputError(f"The side is {size} and the seed {seed}. Give a --size of 16 to 1,024 and a --seed from 0.")
     processor = NUViTImageProcessor(size, value_scale=survey.value_scale)
+    if like is not None:
+        theirs = load_any_model(like)[1]
+        for setting in ("slice_plane", "field_of_view_mm", "num_slices"):
+            setattr(processor, setting, getattr(theirs, setting))
+    first.source.calibrate(first.rows, processor)
+    if set(splits) == {"train"}:
+        logger.warning("Warning: this is training data. evaluate cannot tell its k-space from that of new examples.")
     trajectory, reading = acquisition.trajectory(size), {"axes": "slice,coil,y,x"}
     if trajectory is not None:
         reading = {"axes": "slice,coil,spoke,sample", "trajectory": "trajectory.npy", "matrix": str(size)}

@@ -1,6 +1,5 @@
 """`nuvit select`: choose particles by their indices or by a run's analysis, and write them as a subset."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -11,13 +10,11 @@ from nuvit_hf.io import InputError, Particles, read_particles
 from nuvit_hf.io.atomic import refuse_existing
 from nuvit_hf.io.errors import first_line
 from nuvit_hf.io.indices import Indices, read_indices
-from nuvit_hf.io.subsets import indices_beside, needed_data_dir, write_subset
+from nuvit_hf.io.subsets import indices_beside, needed_data_dir, original_rows, write_subset
 from nuvit_hf.workflows.run_particles import analysis_file, run_particles
 
 if TYPE_CHECKING:
     from nuvit_hf.data.particle_source import ParticleFiles
-
-logger = logging.getLogger(__name__)
 
 
 def select(
@@ -61,7 +58,7 @@ def choose_particles(
     """Return the particles that meet every condition given.
 
     Args:
-        indices: Rows of the file, from 0, in any form that `io.indices.read_indices` takes.
+        indices: Rows of the original file, from 0, in any form that `io.indices.read_indices` takes.
         run: A run of `reconstruct` on this file, or one of its analyses. Only its particles can be chosen, also
             by `complement`.
         clusters: Numbers of the run's clusters, from 1.
@@ -79,18 +76,7 @@ def choose_particles(
         found = read_particles(particles, **files)
         keep = np.ones(len(found), bool)
     if indices is not None:
-        if indices_beside(found.path).is_file():
-            if run is not None:
-                raise InputError(
-                    f"{found.path} is itself a subset, but the indices of {run} count the rows of the original. "
-                    "Name the original file."
-                )
-            logger.warning(
-                "Warning: %s is itself a subset, and --indices count its own rows. For indices that NUViT wrote, "
-                "name the original file instead.",
-                found.path,
-            )
-        keep &= np.isin(found.rows, read_indices(indices, found.file_length))
+        keep &= _by_indices(found, indices)
     if complement:
         keep = ~keep
     if not keep.any():
@@ -99,6 +85,20 @@ def choose_particles(
             raise InputError(f"The selection holds all {among}, so its complement is empty. Select fewer.")
         raise InputError(f"None of {among} meets all the conditions. Loosen one, or leave it out.")
     return found.subset(keep)
+
+
+def _by_indices(found: Particles, indices: Indices) -> np.ndarray:
+    """Return a mask of the particles. Indices count the original's rows, also if their file is a subset of it."""
+    if not indices_beside(found.path).is_file():
+        return np.isin(found.rows, read_indices(indices, found.file_length))
+    rows, fix = original_rows(found), f"{found.path} is a subset, and indices count the rows of its original"
+    try:
+        wanted = read_indices(indices, int(rows.max()) + 1)
+    except InputError as error:
+        raise InputError(f"{error} Note that {fix}.") from error
+    if len(absent := np.setdiff1d(wanted, rows)):
+        raise InputError(f"{fix}, whose row {absent[0]} is not among its particles. Name the original file instead.")
+    return np.isin(rows, wanted)
 
 
 def _by_analysis(run: Path, count: int, clusters: Sequence[int], max_outlier_score: float | None) -> np.ndarray:

@@ -86,11 +86,12 @@ def test_the_passthrough_file_is_filtered_too(write_cs, tmp_path):
     assert read_particles(original).source.passthrough == passthrough
 
 
-def test_written_indices_mean_the_first_file(write_star, tmp_path, caplog):
+def test_written_indices_mean_the_first_file(write_star, tmp_path):
     original = write_star(**TEN)
     select(original, tmp_path / "odd.star", indices=[1, 3, 5, 7, 9])
-    twice = select(tmp_path / "odd.star", tmp_path / "twice.star", indices=[0, 1], complement=True)
-    assert "itself a subset" in caplog.text
+    twice = select(tmp_path / "odd.star", tmp_path / "twice.star", indices=[1, 3], complement=True)
+    with pytest.raises(InputError, match="is a subset, .* whose row 0 is not among"):
+        select(tmp_path / "odd.star", tmp_path / "own_rows.star", indices=[0, 1])
     assert np.load(twice["files"]["indices"]).tolist() == [5, 7, 9]
     select(original, tmp_path / "once.star", indices=twice["files"]["indices"])
     assert (tmp_path / "once.star").read_bytes() == (tmp_path / "twice.star").read_bytes()
@@ -171,12 +172,13 @@ def test_another_file_than_the_runs_is_refused(run, write_star, tmp_path):
     assert not list(tmp_path.glob("s.*"))
 
 
-def test_a_runs_indices_are_not_counted_in_a_subset(run, tmp_path):
+def test_a_runs_indices_count_the_original_in_a_subset_too(run, tmp_path):
     subset = select(tmp_path / "particles.star", tmp_path / "own.star", run=run)["files"]["subset"]
     record = {"particle_file": describe_file(read_particles(subset))}
     (run / "run.json").write_text(json.dumps(record))
-    with pytest.raises(InputError, match="Name the original file"):
-        select(subset, tmp_path / "s.star", run=run, indices=[1, 2])
+    wanted = np.load(run / "indices.npy")[-2:]
+    written = select(subset, tmp_path / "s.star", run=run, indices=wanted)["files"]
+    assert np.load(written["indices"]).tolist() == sorted(wanted)
 
 
 def test_the_command_needs_no_torch(run, tmp_path):

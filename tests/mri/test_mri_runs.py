@@ -4,9 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
 import yaml
 from mri_files import (
     PATIENT,
@@ -23,8 +25,10 @@ from sklearn import metrics
 from transformers import pipeline
 
 from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.loading import load_splits
-from nuvit_hf.data.splits import training_splits
+from nuvit_hf.data.examples import Examples
+from nuvit_hf.data.loading import load_splits, load_unlabelled
+from nuvit_hf.data.splits import hold_out, training_splits
+from nuvit_hf.data.subjects import find_subjects
 from nuvit_hf.io import InputError
 from nuvit_hf.metrics.classification import grade_ranks, score_intervals, score_logits
 from nuvit_hf.workflows import evaluate, inspect, predict, publish, simulate_mri, train
@@ -108,11 +112,12 @@ def test_a_table_as_excel_saves_it_is_the_clean_table(study):
     ("column", "value", "message"),
     [
         ("path", "gone.nii", "there is no file .*gone.nii"),
-        ("path", "0.nii.gz", "its file is in the test split, but in the train split in row 2"),
+        ("path", "0.nii.gz", "its file has the split test, but train in row 2"),
         ("path", "zeros.npy", "zeros.npy.* zero"),
         ("label", "", "label is blank"),
         ("label", "N/A", "label is blank"),
-        ("subject", "s0", "its subject is in the test split, but in the train split in row 2"),
+        ("label", "#DIV/0!", "label is blank"),
+        ("subject", "s0", "its subject has the split test, but train in row 2"),
         ("split", "later", "split is 'later'"),
     ],
 )
@@ -234,3 +239,90 @@ def test_intervals_are_binomial_over_subjects_however_many_scans_each_has():
     half_width = 1.96 * np.sqrt(0.8 * 0.2 / 100)
     interval = score_intervals(logits, labels, "ab", subjects)["accuracy"]
     assert interval == pytest.approx([0.8 - half_width, 0.8 + half_width], abs=0.012)
+
+
+def test_clues_to_a_subject_join_and_other_words_are_none(tmp_path):
+    names = ["sub-acute/a", "sub-acute/b", "patient7/a", "x/Patient_7", "subj01", "sub_01_b", "sub-pd2", "sub-pd2_b"]
+    found = find_subjects([Path(name) for name in names], has_mri=False)
+    assert np.unique(found, return_counts=True)[1].tolist().count(2) == 3 and found[0] != found[1]
+    ids = {"subject1a": "A", "subject1b": "A", "subject1b/again": "B", "subject2": "C"}
+    series = [write_dicom_series(tmp_path / name, head("0", 0, 2), PatientID=x) for name, x in ids.items()]
+    assert find_subjects(series, has_mri=True).tolist() == [str(series[0])] * 3 + [str(series[3])]
+    anonymous = [write_dicom_series(tmp_path / name, head("0", 0, 2), PatientID="anon") for name in "ab"]
+    assert len(set(find_subjects([*anonymous, tmp_path / "c.nii"], has_mri=True))) == 3
+
+
+def test_a_subject_is_known_through_links_and_may_not_span_folds(study, tmp_path):
+    rows = ["path,label,fold"]
+    for number in range(8):
+        (tmp_path / f"sub-{number // 2}_run-{number}.nii.gz").symlink_to(study.with_name(f"{number}.nii.gz"))
+        rows.append(f"sub-{number // 2}_run-{number}.nii.gz,{'+-'[number // 4]},{number % 2}")
+    (tmp_path / "t.csv").write_text("\n".join(row.rpartition(",")[0] for row in rows))
+    examples = load_splits(tmp_path / "t.csv", ColumnChoice())["train"]
+    assert len(set(examples.groups)) == 4 and examples.classes == ("+", "-")
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    with pytest.raises(InputError, match="row 3: its subject has the fold 1, but 0 in row 2"):
+        load_splits(tmp_path / "t.csv", ColumnChoice())
+
+
+def test_previews_and_companion_files_are_no_examples(tmp_path, monkeypatch):
+    for name in ("ill", "well"):
+        series = write_dicom_series(tmp_path / name / "series", head("0", 0))
+        for number in range(12):
+            Image.new("L", (8, 8)).save(series / f"{number}.jpg")
+        nibabel.save(nibabel.Nifti1Pair(head("0", 1), np.eye(4)), tmp_path / name / "pair.img.gz")
+        nibabel.save(nibabel.AnalyzeImage(head("0", 2), np.eye(4)), tmp_path / name / "spm.img")
+        scipy.io.savemat(tmp_path / name / "spm.mat", {"mat": np.eye(4)})
+    monkeypatch.chdir("/")
+    names = summary(tmp_path)["train"][0]
+    assert [Path(name).name for name in names] == ["pair.img.gz", "series", "spm.img"] * 2
+    assert len(load_unlabelled([tmp_path / "ill"])[0]) == 3 + 12
+
+
+def test_radial_data_without_a_trajectory_is_not_taken_for_images(study, tmp_path):
+    simulate_mri(study, tmp_path / "k", split="test", sampling="radial", coils=1, size=32)
+    for number in range(6):
+        (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        np.save(folder / f"{number}.npy", np.load(tmp_path / "k" / f"{number:06d}.npy")[0, 0])
+    with pytest.raises(InputError, match="pass --trajectory"):
+        train(tmp_path / "data", tmp_path / "run", QUICK)
+
+
+def test_a_model_of_scans_reads_a_slice_alike_in_any_type(run, tmp_path):
+    picture = head("1", 0)[1]
+    Image.fromarray((picture / picture.max() * 255).astype(np.uint8)).save(tmp_path / "a.png")
+    Image.fromarray(picture.astype(np.uint16)).save(tmp_path / "b.png")
+    np.save(tmp_path / "c.npy", picture * 1e-6)
+    scores = [row["score"] for row in predict(run, tmp_path)]
+    assert len(scores) == 3 and np.ptp(scores) < 0.01
+
+
+def test_a_new_scan_of_a_subject_that_was_trained_on_is_not_unseen(study, run, tmp_path):
+    table = pd.read_csv(study, dtype=str).drop(columns="split")
+    table.to_csv(study.with_name("unsplit.csv"), index=False)
+    before = evaluate(run, study.with_name("unsplit.csv"))
+    for number in range(18):
+        path = write_nifti(tmp_path / f"{number}.nii", head("0", 100 + number))
+        table.loc[len(table)] = [str(path), "0", f"S{number}"]
+    table.to_csv(study.with_name("unsplit.csv"), index=False)
+    assert (before["split"], before["count"], evaluate(run, study.with_name("unsplit.csv"))["count"]) == (
+        "unseen",
+        18,
+        27,
+    )
+
+
+def test_simulation_slices_scans_as_a_run_did(study, run, tmp_path):
+    like = shutil.copytree(run, tmp_path / "like")
+    settings = json.loads((like / "preprocessor_config.json").read_text()) | {"slice_plane": "coronal", "num_slices": 7}
+    (like / "preprocessor_config.json").write_text(json.dumps(settings))
+    simulate_mri(study, tmp_path / "k", split="test", like=like, coils=1)
+    assert len(np.load(tmp_path / "k" / "000000.npy")) == 7  # no scan has that many axial slices
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_validation_has_every_grade_when_a_subject_changes_grade(seed):
+    subjects = np.arange(30).repeat(2)
+    labels = np.append(subjects[:-1] // 10, 1)
+    held = hold_out(Examples(None, np.arange(60), labels, ("0", "1", "2"), subjects), None, seed)[1]
+    assert set(held.labels) == {0, 1, 2}
