@@ -48,7 +48,7 @@ def inspect_kspace(path: Path, options: KSpaceOptions) -> tuple[Findings, Figure
         share = float(shown.values[0].any(0).mean())
         findings.facts["Sampling"] = f"{share:.0%} of a grid of {sizes[0]} × {sizes[1]}"
     else:
-        cells = np.unique(np.round(trajectory * kspace.shape / (2 * math.pi)), axis=0)
+        cells = np.unique(np.round(trajectory * np.array(kspace.shape) / (2 * math.pi)), axis=0)
         share = min(1, len(cells) / (math.pi / 4 * math.prod(kspace.shape or ())))
         reach = np.abs(trajectory).max() / math.pi
         findings.facts["Sampling"] = f"{sizes[0]:,} samples out to {reach:.0%} of Nyquist, over {share:.0%} of the disc"

@@ -168,10 +168,10 @@ def rigid(project, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reconstruction, "analyze", lambda run: 1 / 0)
         with pytest.raises(InputError, match="are saved in .* nuvit analyze"):
-            reconstruct(subset, out, recipe, indices=np.arange(0, 500, 2))
+            reconstruct(subset, out, recipe, indices=np.arange(100, 600, 2))
         patch.undo()
         patch.setattr(reconstruction, "fit", None)  # the second call must not train again
-        reconstruct(subset, out, recipe, indices=np.arange(0, 500, 2))
+        reconstruct(subset, out, recipe, indices=np.arange(100, 600, 2))
     return SimpleNamespace(star=star, subset=subset, out=out)
 
 
