@@ -8,3 +8,6 @@ limits: |
 data: |
   CIFAR-10, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton. Of its 50,000 training
   images, 1,000 were held out for validation. The test split played no part in choosing the recipe.
+
+  One departure from the recipe below: the first 4,200 steps took the learning rates of a run of 44 epochs, which are
+  up to 15% higher. The rest followed it.

@@ -1,4 +1,4 @@
-# The recipe of model_cards/nuvit-cifar10.
+# The recipe of model_cards/nuvit-cifar10. Its card notes one departure from it.
 data:
   validation_fraction: 0.02
 model:
@@ -21,7 +21,7 @@ augmentation:
   erase: 0.35
   contrast: 0.1
 training:
-  epochs: 44
+  epochs: 39
   batch_size: 256
   learning_rate: 0.007
   weight_decay: 0.1

@@ -9,3 +9,6 @@ data: |
   CIFAR-100, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton, converted to gray by Pillow. Of its 50,000 training
   images, 1,000 were held out for validation. The test split played no part in choosing the recipe.
   Ten images occur in both of its splits.
+
+  One departure from the recipe below: the first 3,050 steps took the learning rates of a run of 32 epochs, which are
+  up to 30% higher. The rest followed it.
