@@ -12,7 +12,7 @@ from pathlib import Path
 import datasets
 from measuring import write_results
 
-from nuvit_hf.train.run_folder import read_record
+from nuvit_hf.io.run_records import read_record
 from nuvit_hf.workflows import train
 
 ROOT = Path(__file__).parents[1]

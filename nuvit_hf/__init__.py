@@ -4,7 +4,10 @@ Importing this package registers its models with transformers' Auto classes, and
 when transformers itself is first imported, so that commands and readers that need no model start at once.
 """
 
+import pkgutil
+import sys
 from importlib import import_module
+from types import ModuleType
 
 import lazy_loader
 import wrapt
@@ -23,5 +26,17 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     },
 )
 
-wrapt.register_post_import_hook(lambda _: import_module("nuvit_hf.models.registration"), "transformers")
+_MODELS = [module.name for module in pkgutil.iter_modules([f"{__path__[0]}/models"], "nuvit_hf.models.")]
+_imported: set[str] = set()
+
+
+def _register_when_ready(module: ModuleType) -> None:
+    """Registration imports every model, so it waits while one of their modules is half imported."""
+    _imported.add(module.__name__)
+    if "transformers" in _imported and _imported >= sys.modules.keys() & _MODELS:
+        import_module("nuvit_hf.models.registration")
+
+
+for _name in (*_MODELS, "transformers"):
+    wrapt.register_post_import_hook(_register_when_ready, _name)
 wrapt.register_post_import_hook(lambda _: import_module("nuvit_hf.workflows.pipeline"), "transformers.pipelines")

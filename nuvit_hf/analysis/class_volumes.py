@@ -8,31 +8,26 @@ from nuvit_hf.analysis.backprojection import HalfMaps, denoise, filter_shells, h
 from nuvit_hf.models.half_disc import ParticleBatch
 
 
-def class_differences(
-    classes: Iterable[Iterable[tuple[ParticleBatch, torch.Tensor]]], everything: HalfMaps
-) -> torch.Tensor:
-    """Return `(2, classes, D, D, D)` half maps of each class's difference from the consensus, times its share's root.
+def class_difference(batches: Iterable[tuple[ParticleBatch, torch.Tensor]], everything: HalfMaps) -> torch.Tensor:
+    """Return `(2, D, D, D)` half maps of a class's difference from the consensus, times the root of its share.
 
     Args:
-        classes: For each class, batches of its particles less the consensus, with their half sets.
-        everything: All classes together. Its weights stand in for a class's own, which are full of holes.
+        batches: Its particles less the consensus, with their half sets.
+        everything: All classes together. Its weights stand in for the class's own, which are full of holes.
     """
-    maps = []
-    for batches in classes:
-        own = HalfMaps(everything.halves[0].box_size, everything.halves[0].grid_size)
-        for batch, half_set in batches:
-            own.add(batch, half_set)
-        for half, whole in zip(own.halves, everything.halves, strict=True):
-            half.weights = whole.weights * (half.weights.sum() / whole.weights.sum().clamp(min=1e-30)).sqrt()
-        maps.append(own.maps())
-    return torch.cat(maps, 1)
+    own = HalfMaps(everything.halves[0].box_size, everything.halves[0].grid_size)
+    for batch, half_set in batches:
+        own.add(batch, half_set)
+    for half, whole in zip(own.halves, everything.halves, strict=True):
+        half.weights = whole.weights * (half.weights.sum() / whole.weights.sum().clamp(min=1e-30)).sqrt()
+    return own.maps()[:, 0]
 
 
 def principal_volumes(halves: torch.Tensor, mask: torch.Tensor, shell_weights: torch.Tensor, most: int) -> torch.Tensor:
     """Find the combinations of F maps on which two half sets agree best.
 
     Args:
-        halves: `(2, F, D, D, D)` from `class_differences`.
+        halves: `(2, F, D, D, D)` each class's `class_difference`.
         shell_weights: `(D // 2,)` how much a difference in each shell shows in a particle: the mean whitened CTF².
     Returns:
         `(K, D, D, D)` denoised volumes, for the K ≤ `most` that stand above the noise.

@@ -1,5 +1,7 @@
 """The `nuvit` command."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -56,6 +58,8 @@ def _options(
 
 def main() -> None:
     """Run a command. Results go to standard output; progress and errors go to standard error."""
+    gc.set_threshold(100_000)  # at the default, 700, collecting takes a fifth of the time of the imports
+    atexit.register(gc.freeze)  # and a last collection takes a second
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
     os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "10")  # keeps log files short

@@ -17,11 +17,19 @@ LabelColumn = Annotated[str | None, Option(help="The column that holds the class
 GroupBy = Annotated[str | None, Option(help="A column whose groups each stay in one split, or 'none'.")]
 
 
-def _option(panel: str, kind: Any, text: str) -> Any:
-    return Annotated[kind | None, Option(help=text, rich_help_panel=panel)]
+def _option(panel: str, kind: Any, text: str, *flags: str) -> Any:
+    return Annotated[kind | None, Option(*flags, help=text, rich_help_panel=panel)]
 
 
 _particles, _kspace = partial(_option, "Particle files", Path), partial(_option, "k-space files")
+_selection = partial(_option, "Which particles (all the conditions must hold)")
+SELECTION = {
+    "indices": _selection(Path, "Rows of the file, from 0: .npy, text or cryoDRGN's .pkl."),
+    "run": _selection(Path, "A run on this file, or its analysis. Only its particles count."),
+    "clusters": _selection(list[int], "A cluster of the run, from 1. Repeat it for several.", "--cluster"),
+    "max_outlier_score": _selection(float, "The highest of the run's outlier scores to keep."),
+    "complement": _selection(bool, "Take the other particles of the file, or of the run.", "--complement"),
+}
 PARTICLE_FILE = {
     "data_dir": _particles("Where to look first for the stacks."),
     "passthrough": _particles("A .cs file's passthrough file."),

@@ -8,36 +8,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from nuvit_hf import workflows
-from nuvit_hf.cli.options import BARE_STACK, PARTICLE_FILE, AsJson, file_options
+from nuvit_hf.cli.options import BARE_STACK, PARTICLE_FILE, SELECTION, AsJson, file_options
 
-_PANEL = "Which particles (all the conditions must hold)"
 Particles = Annotated[Path, Argument(help="The original .star or .cs file, or a stack with cryoDRGN's pickles.")]
-Indices = Annotated[
-    Path | None, Option(help="Rows of the file, from 0: .npy, text or cryoDRGN's .pkl.", rich_help_panel=_PANEL)
-]
-FromRun = Annotated[
-    Path | None, Option(help="A run on this file, or its analysis. Only its particles count.", rich_help_panel=_PANEL)
-]
-Clusters = Annotated[
-    list[int] | None, Option(help="A cluster of the run, from 1. Repeat it for several.", rich_help_panel=_PANEL)
-]
-MaxOutlierScore = Annotated[
-    float | None, Option(help="The highest of the run's outlier scores to keep.", rich_help_panel=_PANEL)
-]
-Complement = Annotated[
-    bool, Option("--complement", help="Take the other particles of the file, or of the run.", rich_help_panel=_PANEL)
-]
 
 
-@file_options(PARTICLE_FILE, BARE_STACK)
+@file_options(SELECTION, PARTICLE_FILE, BARE_STACK)
 def backproject(
     particles: Particles,
     out: Annotated[Path, Option(help="A new folder.")],
-    indices: Indices = None,
-    run: FromRun = None,
-    cluster: Clusters = None,
-    max_outlier_score: MaxOutlierScore = None,
-    complement: Complement = False,
     mask: Annotated[Path | None, Option(help="A soft mask for the FSC. Automatic by default.")] = None,
     box_size: Annotated[int | None, Option(help="Fourier-crop to this box. By default, the images' own.")] = None,
     flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
@@ -47,18 +26,7 @@ def backproject(
 ) -> None:
     """Map any subset of particles without the network, with half maps and their FSC."""
     results = workflows.backproject(
-        particles,
-        out,
-        indices=indices,
-        run=run,
-        clusters=cluster or (),
-        max_outlier_score=max_outlier_score,
-        complement=complement,
-        mask=mask,
-        box_size=box_size,
-        flip=flip_hand,
-        b_factor=b_factor,
-        **files,
+        particles, out, mask=mask, box_size=box_size, flip=flip_hand, b_factor=b_factor, **files
     )
     from nuvit_hf.report.backprojection import resolution_text
 
@@ -71,28 +39,14 @@ def backproject(
     print(json.dumps(results) if as_json else "\n".join(lines))
 
 
-@file_options(PARTICLE_FILE, BARE_STACK)
+@file_options(SELECTION, PARTICLE_FILE, BARE_STACK)
 def select(
     particles: Particles,
     out: Annotated[Path, Option(help="A new file of the same format, or an .npy file for the indices alone.")],
-    indices: Indices = None,
-    run: FromRun = None,
-    cluster: Clusters = None,
-    max_outlier_score: MaxOutlierScore = None,
-    complement: Complement = False,
     **files: Any,
 ) -> None:
     """Write a subset for RELION or cryoSPARC, with every kept row unchanged."""
-    result = workflows.select(
-        particles,
-        out,
-        indices=indices,
-        run=run,
-        clusters=cluster or (),
-        max_outlier_score=max_outlier_score,
-        complement=complement,
-        **files,
-    )
+    result = workflows.select(particles, out, **files)
     print(f"Kept {result['kept']:,} of {result['total']:,} particles.")
     for role, path in result["files"].items():
         print(f"{role.capitalize()}: {path}")

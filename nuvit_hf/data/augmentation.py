@@ -39,6 +39,7 @@ class Augmentation(BaseModel):
     Attributes:
         shift: The largest move along each axis, as a fraction of the side. Edges are mirrored to fill the gap.
         flip: Mirror half of the images left to right.
+        average_flips: The trained model averages over an image and its mirror image, in twice the time.
         turn: Turn by random quarter turns, and mirror.
         tilt, zoom: Rotate by up to this many degrees, and scale by up to this fraction.
         mirror: Mirror this share of the images left to right. Below a half, a class's handedness still shows.
@@ -53,6 +54,7 @@ class Augmentation(BaseModel):
 
     shift: float = Field(default=0.0, ge=0, le=0.5)
     flip: bool = False
+    average_flips: bool = False
     turn: bool = False
     tilt: float = Field(default=0.0, ge=0, le=180)
     zoom: float = Field(default=0.0, ge=0, lt=1)

@@ -16,10 +16,10 @@ def count_examples(arrays: Arrays) -> int:
     return len(arrays.get("slice_counts", next(iter(arrays.values()))))
 
 
-def in_chunks(arrays: Arrays, size: int) -> Iterator[Arrays]:
-    """Yield the arrays `size` examples at a time."""
+def in_chunks(arrays: Arrays, size: int, first: int = 0) -> Iterator[Arrays]:
+    """Yield the arrays `size` examples at a time, from the `first` on."""
     examples = BatchedArrays(arrays)
-    for start in range(0, len(examples), size):
+    for start in range(first, len(examples), size):
         yield examples.take(examples.rows[start : start + size])
 
 

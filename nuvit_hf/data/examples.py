@@ -1,20 +1,23 @@
 """Labelled examples, whatever kind of file they come from, and how they are split."""
 
+from __future__ import annotations
+
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.label_tables import canonical_number
-from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 
+if TYPE_CHECKING:
+    from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 Rows = NDArray[np.int64]
 Arrays = dict[str, NDArray[Any]]
 MAX_CLASSES = 50_000
@@ -74,18 +77,12 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def select(self, keep: NDArray[Any]) -> "Examples":
+    def select(self, keep: NDArray[Any]) -> Examples:
         """Keep the examples at these positions, or under this mask."""
         groups = None if self.groups is None else self.groups[keep]
         return replace(self, rows=self.rows[keep], labels=self.labels[keep], groups=groups)
 
-    def joined(self, other: "Examples") -> "Examples":
-        """Add other examples of the same source and classes. The groups are dropped."""
-        return Examples(
-            self.source, np.append(self.rows, other.rows), np.append(self.labels, other.labels), self.classes
-        )
-
-    def relabel(self, classes: tuple[str, ...], owner: str) -> "Examples":
+    def relabel(self, classes: tuple[str, ...], owner: str) -> Examples:
         """Number the labels as `classes` does, matching by name. `owner` says whose classes they are."""
         exact = {name: number for number, name in enumerate(classes)}
         alike = {canonical_number(name).casefold(): number for name, number in exact.items()}

@@ -1,12 +1,14 @@
 """Files of images, scans and k-space as a `Source`."""
 
+from __future__ import annotations
+
 import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +20,11 @@ from nuvit_hf.data.image_source import ImageSource
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import item_files, kind_of_item, read_item
 from nuvit_hf.io.kspace import KSpaceOptions
-from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.mri_data import KSpace, Scan
 from nuvit_hf.models.mri_images import PLANES, acquired_plane, width_mm
 
+if TYPE_CHECKING:
+    from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 _SCANS_AT_ONCE = 16
 _TRIED_AS_KSPACE = 4
 logger = logging.getLogger(__name__)
@@ -31,6 +34,24 @@ def _is_spread_out(array: NDArray[Any]) -> bool:
     """Tell an image from radial k-space, most of whose energy lies in a few rows or columns."""
     profiles = [np.sort(np.square(np.abs(array), dtype=float).sum(axis))[::-1] for axis in (0, 1)]
     return all(profile[: len(profile) // 16 + 1].sum() < profile.sum() / 2 for profile in profiles)
+
+
+class _Geometry(NamedTuple):
+    """The count of slices, their side in pixels and, if they are placed, their plane and the width in each plane."""
+
+    count_of_slices: int
+    side: float
+    plane: str = ""
+    widths_mm: dict[str, float] = {}
+
+    @classmethod
+    def of(cls, item: Scan | KSpace) -> _Geometry:
+        if isinstance(item, KSpace):
+            return cls(len(item.values), np.sqrt(np.prod(item.crop or item.shape or item.values.shape[2:])))
+        plane = acquired_plane(item)
+        count = item.voxels.shape[PLANES.index(plane)]
+        widths = {name: width for name in PLANES if (width := width_mm(item, name))}
+        return cls(count, np.sqrt(item.voxels.size / count), plane, widths)
 
 
 class Entry(NamedTuple):
@@ -55,6 +76,7 @@ class FileSource(ImageSource):
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = entries
         self._is_mri = np.array([kind_of_item(entry.path) != "image" for entry in entries])
+        self._described: dict[int, _Geometry] = {}
         self.has_mri = bool(self._is_mri.any())
         if self.has_mri:
             self.chunk_rows, self.sample_size = _SCANS_AT_ONCE, 2 * _SCANS_AT_ONCE
@@ -94,14 +116,15 @@ class FileSource(ImageSource):
         if not len(mri) or self._are_complex_images(mri):
             return super().survey(rows)
 
-        def look(item: Scan | KSpace) -> tuple[int, float]:
-            if isinstance(item, KSpace):
-                return len(item.values), np.sqrt(np.prod(item.crop or item.shape or item.values.shape[2:]))
-            count = item.voxels.shape[PLANES.index(acquired_plane(item))]
-            return count, np.sqrt(item.voxels.size / count)
-
-        counts, sides = np.median(list(self._map(look, sample_rows(mri, _SCANS_AT_ONCE), False)), 0)
+        counts, sides = np.median([(x.count_of_slices, x.side) for x in self._geometries(rows)], 0)
         return Survey("scans", round(sides), 1, "bright_level", False, round(counts))
+
+    def _geometries(self, rows: Rows) -> list[_Geometry]:
+        """Describe a sample of the MRI data among these rows, reading each only once."""
+        sample = sample_rows(rows[self._is_mri[rows]], _SCANS_AT_ONCE)
+        unread = np.setdiff1d(sample, list(self._described))
+        self._described |= dict(zip(unread, self._map(_Geometry.of, unread, False), strict=True))
+        return [self._described[row] for row in sample]
 
     def _are_complex_images(self, rows: Rows) -> bool:
         """Tell whether these are plain 2D complex arrays, of which none looks like k-space."""
@@ -119,14 +142,9 @@ class FileSource(ImageSource):
         return True
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
-        def look(item: Any) -> tuple[str, dict[str, float | None]] | None:
-            is_placed = isinstance(item, Scan) and item.spacing_mm
-            return (acquired_plane(item), {plane: width_mm(item, plane) for plane in PLANES}) if is_placed else None
-
-        scans = [row for row in sample_rows(rows, _SCANS_AT_ONCE) if kind_of_item(self.entries[row].path) == "scan"]
-        if found := list(filter(None, self._map(look, np.array(scans, np.int64), False))):
-            plane = processor.slice_plane or Counter(plane for plane, _ in found).most_common(1)[0][0]
-            width = round(float(np.median([widths[plane] or 0 for _, widths in found])), 1)
+        if not processor.full_turn and (placed := [x for x in self._geometries(rows) if x.widths_mm]):
+            plane = processor.slice_plane or Counter(x.plane for x in placed).most_common(1)[0][0]
+            width = round(float(np.median([x.widths_mm[plane] for x in placed])), 1)
             processor.slice_plane, processor.field_of_view_mm = plane, processor.field_of_view_mm or width
         super().calibrate(rows, processor)
 

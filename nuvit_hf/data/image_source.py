@@ -1,8 +1,10 @@
 """What every `Source` of images shares, wherever they are kept."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,10 +13,11 @@ from numpy.typing import NDArray
 from nuvit_hf.data.examples import Arrays, Rows, Survey, sample_rows
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import Picture
-from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.mri_images import bright_level
 from nuvit_hf.models.pixel_arrays import channels_first, is_8_bit
 
+if TYPE_CHECKING:
+    from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 T = TypeVar("T")
 _CHUNK_VALUES = 2**22
 

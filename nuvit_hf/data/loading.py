@@ -1,19 +1,22 @@
 """What DATA means on the command line."""
 
+from importlib import import_module
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Unpack
+from types import ModuleType
+from typing import Unpack
 
-from nuvit_hf.data.class_folders import KINDS_OF_ITEM, find_files, find_items, read_class_folders
+from nuvit_hf.data.class_folders import read_class_folders
 from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.examples import Source
 from nuvit_hf.data.file_source import Entry, FileSource
 from nuvit_hf.data.file_tables import read_file_table, table_entries
-from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource, labelled_particles
+from nuvit_hf.data.finding import KINDS_OF_ITEM, find_files, find_items
+from nuvit_hf.data.particle_source import ParticleSource, labelled_particles
 from nuvit_hf.data.splits import Splits
-from nuvit_hf.data.tables import read_hub, read_parquet
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.file_options import FileOptions, separate
 from nuvit_hf.io.hub_names import is_hub_name
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.label_tables import TABLE_SUFFIXES, read_table
@@ -23,19 +26,9 @@ from nuvit_hf.io.particle_files import holds_particles
 TABLE_NAME = "labels.csv"  # a folder that holds this stands for it
 
 
-class FileOptions(ParticleFiles, KSpaceOptions, total=False):
-    """The options of `io.read_particles` and `io.kspace.read_kspace`."""
-
-
-def separate(files: FileOptions) -> tuple[ParticleFiles, KSpaceOptions]:
-    """Return the options that are given, for each of the two readers."""
-    if unknown := set(files) - set(FileOptions.__annotations__):
-        raise TypeError(f"{min(unknown)} is not an option. These are: {', '.join(FileOptions.__annotations__)}.")
-    parts: Any = [
-        {name: value for name, value in files.items() if name in kind.__annotations__ and value is not None}
-        for kind in (ParticleFiles, KSpaceOptions)
-    ]
-    return parts[0], parts[1]
+def _tables() -> ModuleType:
+    """Import the reader of the Hub's layout on first use: `datasets` takes a second to load."""
+    return import_module("nuvit_hf.data.tables")
 
 
 def _table_at(path: Path) -> Path | None:
@@ -47,7 +40,7 @@ def load_splits(data: str | Path, columns: ColumnChoice, **files: Unpack[FileOpt
     """Open labelled data of any kind. Data with no splits of its own is all "train"."""
     path, (particle_files, options) = Path(data), separate(files)
     if is_hub_name(data):
-        return read_hub(str(data), columns)
+        return _tables().read_hub(str(data), columns)
     if not path.exists():
         raise InputError(f"{data}: there is no such file or folder. Check the path; a Hub name reads owner/name.")
     if table := _table_at(path):
@@ -60,11 +53,11 @@ def load_splits(data: str | Path, columns: ColumnChoice, **files: Unpack[FileOpt
                 f"{data} is not a data set. Give class folders, a CSV or XLSX table of files, parquet files, "
                 "a .star or .cs file, or a Hub name."
             )
-        return read_parquet(path.parent, [path], columns)
+        return _tables().read_parquet(path.parent, [path], columns)
     if holds_oasis(path):
         return read_file_table(read_oasis(path), path, columns, options)
-    if tables := find_files(path, (".parquet",)):
-        return read_parquet(path, tables, columns)
+    if parts := find_files(path, (".parquet",)):
+        return _tables().read_parquet(path, parts, columns)
     if columns.label or columns.group not in (None, "none"):
         raise InputError(f"{data} holds class folders, which have no columns. Drop --label-column and --group-by.")
     return read_class_folders(path, columns.is_ungrouped, options)

@@ -1,9 +1,10 @@
 """Cryo-EM particles as a `Source`, read with their poses or as images alone."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
-from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,20 +17,12 @@ from nuvit_hf.data.particle_stream import Calibration, ParticleStream, centred_s
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.particles import Particles
 from nuvit_hf.models.half_disc import CPU, half_disc, to_images
-from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.resampling import fourier_resize
 
+if TYPE_CHECKING:
+    from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 _LABEL_COLUMNS = ("rlnClassNumber", "alignments3D/class")
 _SAMPLE = 1000
-
-
-class ParticleFiles(TypedDict, total=False):
-    """The options of `io.read_particles`."""
-
-    data_dir: str | Path | None
-    passthrough: str | Path | None
-    poses: str | Path | None
-    ctf: str | Path | None
 
 
 def labelled_particles(particles: Particles, columns: ColumnChoice) -> Examples:

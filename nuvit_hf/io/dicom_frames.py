@@ -95,7 +95,7 @@ def read_pixels(path: Path) -> NDArray[Any]:
                 sign = 1 << (dataset.BitsStored - 1)
                 values = ((values.astype(np.int32) & (2 * sign - 1)) ^ sign) - sign
         else:
-            values = dataset.pixel_array
+            values = pixels.pixel_array(dataset)
         if dataset.PhotometricInterpretation == "PALETTE COLOR":
             values = pixels.apply_color_lut(values, dataset)
         values = values.reshape(count, dataset.Rows, dataset.Columns, -1)

@@ -1,6 +1,5 @@
 """Which rows of a particle file are meant: indices from `.npy` files, text and cryoDRGN's pickles."""
 
-import codecs
 import csv
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.io.pickles import read_numbers
+from nuvit_hf.io.reading import read_array, read_text
 
 Indices = str | Path | ArrayLike
 
@@ -81,11 +81,8 @@ def _read_file(path: Path) -> np.ndarray:
     if path.suffix.lower() == ".pkl":
         return read_numbers(path)
     if path.suffix.lower() == ".npy":
-        with path.open("rb") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    content = path.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return _parse_text(content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace"), path)
+        return read_array(path)
+    return _parse_text(read_text(path), path)
 
 
 def _parse_text(text: str, path: Path) -> np.ndarray:

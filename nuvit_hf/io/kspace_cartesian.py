@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft, stats
+from scipy import fft, special
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.kspace_axes import (
@@ -97,7 +97,8 @@ def _is_peaked(energy: NDArray[np.float64]) -> bool:
 def _refuse_image(path: Path, values: Samples) -> None:
     """Refuse `(..., H, W)` planes whose energy is spread far more widely than that of their transforms."""
     strongest = values[np.unravel_index(np.abs(values).argmax(), values.shape)[:-2]].astype(np.complex128)
-    stored, transformed = (stats.entropy(np.abs(plane).ravel() ** 2) for plane in (strongest, fft.fft2(strongest)))
+    energies = (np.abs(plane) ** 2 for plane in (strongest, fft.fft2(strongest)))
+    stored, transformed = (special.entr(energy / energy.sum()).sum() for energy in energies)
     if stored > transformed + 1:
         raise _not_cartesian(path, values)
 

@@ -11,12 +11,11 @@ from datetime import datetime
 from decimal import Context, Decimal
 from pathlib import Path
 
-import charset_normalizer
 import pandas as pd
 
 from nuvit_hf.io.columns import column_key
 from nuvit_hf.io.errors import InputError, needs_extra
-from nuvit_hf.io.reading import reading
+from nuvit_hf.io.reading import read_text, reading
 
 logger = logging.getLogger(__name__)
 
@@ -90,10 +89,7 @@ def _filled(rows: Iterable[tuple[int, Iterable[str]]]) -> _Rows:
 
 
 def _text_rows(path: Path, names: Collection[str]) -> _Rows:
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if text is None:
-        raise InputError(f"{path} is neither text in a known encoding nor XLSX. Save it as CSV UTF-8 or as XLSX.")
-    lines = io.StringIO(str(text), newline=None).readlines()
+    lines = io.StringIO(read_text(path), newline=None).readlines()
 
     def header_width(separator: str) -> int:
         top = (next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines[:MAX_TITLE_ROWS])

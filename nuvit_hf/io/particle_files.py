@@ -1,6 +1,7 @@
 """Choose the reader for a particle file."""
 
 from pathlib import Path
+from typing import TypedDict
 
 from nuvit_hf.io.cryodrgn import read_bare_stack
 from nuvit_hf.io.cryosparc import is_passthrough, read_cryosparc
@@ -15,6 +16,15 @@ PARTICLE_SUFFIXES = (".star", ".cs", *STACK_SUFFIXES)
 MAX_STAR_BYTES = 16 * 2**30  # about 40 million particles
 # In a folder, the first of these groups of patterns that matches anything decides.
 FOLDER_PATTERNS = (("particles.star",), ("run_data.star",), ("*.star", "*.cs"), ("*.mrcs",), ("*.mrc",))
+
+
+class ParticleFiles(TypedDict, total=False):
+    """The options of `read_particles`."""
+
+    data_dir: str | Path | None
+    passthrough: str | Path | None
+    poses: str | Path | None
+    ctf: str | Path | None
 
 
 def read_particles(

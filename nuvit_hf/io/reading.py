@@ -1,9 +1,14 @@
-"""What the MRI readers share: companion files, the size limit, and libraries' errors as ours."""
+"""What readers share: text, companion files, the size limit, and libraries' errors as ours."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import numpy as np
+from numpy.typing import NDArray
 
 from nuvit_hf.io.errors import InputError, first_line
 
@@ -23,6 +28,20 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(
             f"{path} cannot be read as {kind} ({first_line(error)}). It may be damaged: copy or save it again."
         ) from error
+
+
+def read_text(path: Path) -> str:
+    """Return a text file as editors and spreadsheets save it."""
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if text is None:
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return str(text)
+
+
+def read_array(path: Path) -> NDArray[Any]:
+    """Return an `.npy` file's array. It is mapped first, which refuses pickles and headers that claim too much."""
+    with reading(path, "a NumPy array"):
+        return np.array(np.lib.format.open_memmap(path, mode="r"))
 
 
 def check_size(path: Path, shape: Sequence[int]) -> None:

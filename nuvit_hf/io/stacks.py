@@ -92,6 +92,8 @@ class Stacks:
             raise InputError(f"{path} can no longer be read: {error.strerror}. Check the file and its disk.") from error
 
     def _locate(self, name: str) -> Path:
+        if "\0" in name:
+            raise InputError(f"The stack's name, {name!r}, is damaged. Copy the particle file again.")
         tried = []
         for candidate in self._candidates(Path(name)):
             if os.access(candidate, os.F_OK) and candidate.is_file():  # `is_file` alone raises in a closed folder

@@ -82,19 +82,19 @@ def read_atoms(path: Path) -> Atoms:
             structure = gemmi.read_pdb(str(path), max_line_length=PDB_COLUMNS)
         else:
             structure = gemmi.read_structure(str(path))
+        structure.remove_waters()
+        structure.remove_hydrogens()
+        structure.remove_alternative_conformations()
+        rows = [
+            (atom.pos.tolist(), atom.element.atomic_number, chain.name, residue.seqid.num, atom.name)
+            for model in list(structure)[:1]
+            for chain in model
+            for residue in chain
+            for atom in residue
+        ]
     except (OSError, RuntimeError, ValueError, IndexError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{path} cannot be read as PDB or mmCIF ({cause}). Download or export it again.") from error
-    structure.remove_waters()
-    structure.remove_hydrogens()
-    structure.remove_alternative_conformations()
-    rows = [
-        (atom.pos.tolist(), atom.element.atomic_number, chain.name, residue.seqid.num, atom.name)
-        for model in list(structure)[:1]
-        for chain in model
-        for residue in chain
-        for atom in residue
-    ]
     if not rows:
         raise InputError(f"{path} holds no atoms other than water and hydrogen. Name a file with an atomic model.")
     positions, atomic_numbers, chains, residues, names = (np.array(column) for column in zip(*rows, strict=True))

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import datasets
-import evaluate
 import numpy as np
 from numpy.typing import NDArray
 
@@ -70,32 +68,14 @@ def _scores(ranked: Integers, truth: Integers, ranks: Integers | None, weights: 
     return {name: round(float(value), 12) for name, value in scores.items()}
 
 
-class ClassificationScores(evaluate.Metric):
-    """Takes `predictions`, each example's classes from best to worst, and `references`, its true class.
-
-    With `classes`, the names of ordered grades, it adds the quadratic weighted kappa.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(keep_in_memory=True)
-
-    def _info(self) -> evaluate.MetricInfo:
-        number = datasets.Value("int64")
-        return evaluate.MetricInfo(
-            description="Top-1 and top-5 accuracy, balanced accuracy, macro F1 and Cohen's kappa.",
-            citation="",
-            inputs_description="predictions: each example's classes, best first. references: its true class.",
-            features=datasets.Features(predictions=datasets.List(number), references=number),
-        )
-
-    def _compute(self, predictions: Any, references: Any, classes: Sequence[str] = ()) -> dict[str, float]:
-        ranked, truth = np.array(predictions[:]), np.array(references[:])
-        return _scores(ranked, truth, grade_ranks(classes), np.ones(len(truth)))
+def score_rankings(ranked: Integers, labels: Integers, classes: Sequence[str] = ()) -> dict[str, float]:
+    """Score each example's `(N, k)` best classes, best first. Names of ordered grades add the quadratic kappa."""
+    return _scores(ranked, labels, grade_ranks(classes), np.ones(len(labels)))
 
 
 def score_logits(logits: NDArray[np.floating], labels: Integers, classes: Sequence[str] = ()) -> dict[str, float]:
     """Score `(N, classes)` logits against `(N,)` class numbers."""
-    return ClassificationScores().compute(predictions=top_classes(logits), references=labels, classes=classes)
+    return score_rankings(top_classes(logits), labels, classes)
 
 
 def score_intervals(

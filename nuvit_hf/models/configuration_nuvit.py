@@ -67,6 +67,8 @@ class NUViTConfig(PreTrainedConfig):
             are sliced. Training sets both; 0 means the whole box, on a grid twice its size.
         position_bandwidth: σ of the random Fourier features, in cycles per half of the grid or image.
         pooling: Read out the CLS token ("cls"), or do without one and average the tokens ("mean").
+        symmetric_labels: Classes that a left-right mirror leaves as they are. While all of a classifier's labels are
+            among them, it averages its logits over an image and its mirror image, except in training.
         nufft_backend: "auto" or "torchkbnufft".
         latent_size, decoder_size, num_decoder_layers: For reconstruction, the latent's length and the decoder's shape.
         decoder_kind: "grid", which weights the volumes, or "coordinates", the paper's network over frequencies.
@@ -108,6 +110,7 @@ class NUViTConfig(PreTrainedConfig):
     volume_grid_size: int = 0
     position_bandwidth: float | int = 1.0
     pooling: str = "cls"
+    symmetric_labels: list | None = None
     nufft_backend: str = "auto"
     latent_size: int = 8
     decoder_kind: str = "grid"
@@ -146,6 +149,8 @@ class NUViTConfig(PreTrainedConfig):
                     f"{whole} is {getattr(self, whole)}, which is not divisible by {part}, {getattr(self, part)}. "
                     "Change one of them."
                 )
+        if self.symmetric_labels and (self.token_kind == "slices" or self.full_turn or self.grid_kind != "polar"):
+            raise ValueError("Only models of real images, on a polar grid or on pixels, can average over a mirror.")
         radial_steps = self.num_shells if self.grid_kind == "polar" else min(self.num_shells, self.num_angles) // 4
         too_coarse = 2**self.num_scales > radial_steps or 2 * self.num_orientations > self.num_angles
         if self.token_kind == "wave_packets" and too_coarse:
@@ -159,6 +164,11 @@ class NUViTConfig(PreTrainedConfig):
         names = ("num_shells", "num_angles") if self.token_kind == "wave_packets" else ()
         grid = {name: round(getattr(self, name) * image_size / self.image_size) for name in names}
         return {"image_size": image_size, **grid}
+
+    @property
+    def averages_mirror(self) -> bool:
+        """Whether a mirror changes none of the classes. New classes, as in fine-tuning, are not taken to be so."""
+        return bool(self.symmetric_labels) and set((self.id2label or {}).values()) <= set(self.symmetric_labels or ())
 
     @property
     def grid(self) -> Grid:

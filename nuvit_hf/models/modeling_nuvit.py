@@ -16,6 +16,7 @@ from .encoder import NUViTLayer
 from .half_disc import ParticleBatch
 from .remote_code import class_reference, save_code
 from .slice_tokens import SliceTokens
+from .transform import mirrored
 from .volumes import FourierVolumes
 
 
@@ -164,7 +165,11 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
         outputs = self.nuvit(
             pixel_values, grid, spectra, ctf, rotations, slice_features, slice_counts, return_dict=True, **kwargs
         )
-        logits = self.classifier(outputs.pooler_output)
+        pooled = outputs.pooler_output
+        if pixel_values is not None and self.config.averages_mirror and not self.training:
+            other = self.nuvit(mirrored(pixel_values, self.config.grid), slice_counts=slice_counts, return_dict=True)
+            pooled = (pooled + other.pooler_output) / 2
+        logits = self.classifier(pooled)
         return ImageClassifierOutput(
             loss=None if labels is None else self.loss_function(labels, logits, self.config),
             logits=logits,

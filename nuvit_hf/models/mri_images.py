@@ -5,18 +5,13 @@ MRI intensities have no unit, and coils have no order, so what comes out depends
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from .mri_data import KSpace, Scan
-
-try:
-    import torchkbnufft
-except ImportError:  # a checkpoint's own code must load without it
-    torchkbnufft = None
+from .nufft import Adjoint, load_torchkbnufft
 
 PLANES = ("axial", "coronal", "sagittal")  # across each axis of a `Scan`
 _BRIGHT_QUANTILE = 0.995
@@ -35,13 +30,12 @@ def bright_level(values: NDArray[np.floating]) -> float:
 
 
 @lru_cache(maxsize=4)
-def _gridding(trajectory: bytes, shape: tuple[int, int]) -> tuple[Any, torch.Tensor, torch.Tensor]:
-    """Return the adjoint NUFFT, and the `(2, samples)` frequencies and the density compensation of a trajectory."""
-    if torchkbnufft is None:
-        raise ValueError("Non-Cartesian k-space needs torchkbnufft. Install it with: pip install torchkbnufft")
-    frequencies = torch.frombuffer(bytearray(trajectory), dtype=torch.float32).view(-1, 2).T.contiguous()
-    weights = torchkbnufft.calc_density_compensation_function(frequencies, shape, numpoints=_KERNEL_WIDTH)
-    return torchkbnufft.KbNufftAdjoint(shape, numpoints=_KERNEL_WIDTH), frequencies, weights
+def _gridding(trajectory: bytes, shape: tuple[int, int]) -> Adjoint:
+    """Return a trajectory's density-compensated adjoint NUFFT."""
+    points = np.frombuffer(trajectory, np.float32).reshape(-1, 2)
+    compensation = load_torchkbnufft().calc_density_compensation_function
+    weights = compensation(torch.from_numpy(points.T.copy()), shape, numpoints=_KERNEL_WIDTH).real.flatten()
+    return Adjoint(points.astype(np.float64), weights.double().numpy(), shape)
 
 
 def _coil_images(kspace: KSpace, index: int) -> torch.Tensor:
@@ -50,10 +44,7 @@ def _coil_images(kspace: KSpace, index: int) -> torch.Tensor:
     if kspace.trajectory is None:
         return torch.fft.fftshift(torch.fft.ifft2(values), (1, 2))
     trajectory = np.asarray(kspace.trajectory, np.float32)
-    adjoint, frequencies, weights = _gridding(
-        (trajectory[index] if trajectory.ndim == 3 else trajectory).tobytes(), kspace.shape
-    )
-    return adjoint(values[None] * weights, frequencies)[0]
+    return _gridding((trajectory[index] if trajectory.ndim == 3 else trajectory).tobytes(), kspace.shape)(values)
 
 
 def reconstruct(kspace: KSpace) -> Scan:

@@ -1,7 +1,7 @@
 """The non-uniform FFT of images at a fixed set of frequencies."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,13 +10,9 @@ from torch.nn.functional import pad
 
 from .gridding import Kernel, SparseSum, sparse_sum
 
-try:
-    import torchkbnufft
-except ImportError:  # a checkpoint's own copy of this code runs without it
-    torchkbnufft = None
-
 BACKENDS = ("auto", "torchkbnufft")
 _KERNEL_WIDTH = 7
+_ADJOINT_WIDTH = 4
 _OVERSAMPLING = 1.5
 _NEGLIGIBLE_WEIGHT = 3e-6  # the corners of the 7 × 7 stencil
 _CPU_CHUNK_IMAGES = 32  # enough to share the cost of reading the tables; more would leave the cache
@@ -31,6 +27,15 @@ class GriddingPlan(NamedTuple):
     corner: tuple[int, int]
     mirrored: torch.Tensor
     interpolation: SparseSum
+
+
+def load_torchkbnufft() -> Any:
+    """Import the library on first use: that takes a second, and a checkpoint's own code runs without it."""
+    try:
+        import torchkbnufft
+    except ImportError as error:
+        raise ImportError("That NUFFT backend, and non-Cartesian k-space, need: pip install torchkbnufft") from error
+    return torchkbnufft
 
 
 def _padded_size(size: int) -> int:
@@ -97,6 +102,33 @@ def traceable_transform(images: torch.Tensor, plan: GriddingPlan) -> torch.Tenso
     return plan.interpolation.apply(table.flatten(1)).unflatten(1, (-1, 2)).transpose(0, 1)
 
 
+class Adjoint:
+    """Evaluate `images[n] = Σₖ weights(k) · values(k) · exp(i k · (n - size // 2))`, to a relative error of 2e-3.
+
+    Args:
+        points, weights: `(P, 2)` frequencies (ky, kx) in radians per pixel, and `(P,)` real factors.
+    """
+
+    def __init__(self, points: NDArray[np.float64], weights: NDArray[np.float64], image_size: tuple[int, int]) -> None:
+        kernels = [Kernel(_ADJOINT_WIDTH, size, _padded_size(size)) for size in image_size]
+        (y, along_y), (x, along_x) = (kernel.taps(axis) for kernel, axis in zip(kernels, points.T, strict=True))
+        height, width = self._padded_size = kernels[0].padded_size, kernels[1].padded_size
+        bins = (y % height * width)[:, :, None] + (x % width)[:, None, :]
+        factors = weights[:, None, None] * along_y[:, :, None] * along_x[:, None, :]
+        point = np.arange(len(points)).repeat(_ADJOINT_WIDTH**2)
+        self._spread = sparse_sum(bins.ravel(), point, factors.ravel(), height * width, torch.device("cpu"))
+        offsets = [np.arange(size) - size // 2 for size in image_size]
+        self._rows, self._columns = (torch.from_numpy(axis) for axis in offsets)
+        tapers = [kernel.taper(axis.astype(np.float64)) for kernel, axis in zip(kernels, offsets, strict=True)]
+        self._scale = torch.tensor(1 / np.outer(*tapers), dtype=torch.float32)
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        """Transform `(B, P)` complex64 values on the CPU to `(B, H, W)` images."""
+        bins = self._spread.apply(torch.view_as_real(values.T.contiguous()).flatten(1))
+        spectra = torch.view_as_complex(bins.reshape(*self._padded_size, -1, 2)).permute(2, 0, 1)
+        return torch.fft.ifft2(spectra, norm="forward")[:, self._rows][:, :, self._columns] * self._scale
+
+
 class NUFFT:
     """Evaluate `values(k) = Σₙ images[n] · exp(-i k · (n - size // 2))` at fixed frequencies k.
 
@@ -122,8 +154,8 @@ class NUFFT:
             raise ValueError(f"image_size must be (height, width), both at least 1, but is {image_size}.")
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}.")
-        if backend == "torchkbnufft" and torchkbnufft is None:
-            raise ImportError("backend='torchkbnufft' needs that package: pip install torchkbnufft")
+        if backend == "torchkbnufft":
+            load_torchkbnufft()
         self.image_size = (int(image_size[0]), int(image_size[1]))
         self.backend = backend
         self.shape = array.shape[:-1]
@@ -167,6 +199,7 @@ class NUFFT:
     def _by_torchkbnufft(self, images: torch.Tensor) -> torch.Tensor:
         # Its sparse matrices are more accurate than its default tables, whose threads hang after a fork.
         if images.device not in self._operators:
+            torchkbnufft = load_torchkbnufft()
             with torch.inference_mode(False), torch.sparse.check_sparse_tensor_invariants(False):
                 omega = torch.tensor(self._points.T.copy(), dtype=torch.float32, device=images.device)
                 self._operators[images.device] = (

@@ -50,3 +50,19 @@ def sample_spectrum(images: torch.Tensor, grid: Grid, backend: str) -> torch.Ten
         values = traceable_transform(images.flatten(0, 1) / grid.image_size, _plan(grid, images.device))
         return values.reshape(*images.shape[:2], grid.num_shells, grid.num_angles, 2)
     return torch.view_as_real(_nufft(grid, backend)(images / grid.image_size))
+
+
+@cached_tables
+def _mirror_phases(grid: Grid, device: torch.device) -> torch.Tensor:
+    """Return the phase that moves a mirror image back into its frame: an even side's centre is not the origin."""
+    return torch.tensor(grid.points()[..., 1] * (1 - grid.image_size % 2), dtype=torch.float32, device=device)
+
+
+def mirrored(values: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """Mirror `(B, C, H, W)` real images left to right, or their `(B, C, shells, angles, 2)` half-turn polar spectra."""
+    if values.ndim == 4:
+        return values.flip(-1)
+    phase = _mirror_phases(grid._replace(num_shells=values.shape[2], num_angles=values.shape[3]), values.device)
+    real, imaginary = values.flip(3).unbind(-1)  # F(ky, -kx) is the conjugate of F(-ky, kx)
+    cos, sin = phase.cos(), phase.sin()
+    return torch.stack([real * cos + imaginary * sin, real * sin - imaginary * cos], -1)

@@ -1,15 +1,17 @@
 """3D volumes that a model holds in the molecule's frame, and their fit to a batch of particles."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .configuration_nuvit import NUViTConfig
 from .half_disc import ParticleBatch, half_disc, polar_patches
 from .precision import full_precision
 from .slicing import Stencil, to_table
+
+if TYPE_CHECKING:  # commands that run no network use this module, and need not load transformers
+    from .configuration_nuvit import NUViTConfig
 
 CONTRAST_DEVIATION = 0.2
 NUISANCES = 7  # the consensus's contrast, three turns and three shifts
@@ -108,7 +110,7 @@ class FourierVolumes(nn.Module):
     fixed: torch.Tensor
     scale: torch.Tensor
 
-    def __init__(self, config: NUViTConfig) -> None:
+    def __init__(self, config: "NUViTConfig") -> None:
         super().__init__()
         self.box_size, self.grid_size = config.image_size, config.volume_grid_size or 2 * config.image_size
         self.patches = (config.image_size, config.num_rings, config.num_wedges)

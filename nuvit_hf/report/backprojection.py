@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
+from nuvit_hf.io.csv_tables import write_csv
 from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, HalfMapCurves
 from nuvit_hf.report.maps import show_fsc
 from nuvit_hf.report.page import plot_style
@@ -51,12 +53,9 @@ def write_fsc(folder: Path, curves: HalfMapCurves, results: Mapping[str, Any]) -
     columns = {
         "frequency_per_angstrom": shells / width,
         "resolution_angstrom": width / shells,
-        **{name: getattr(curves, name)[1:] for name in ("unmasked", "masked", "randomised", "corrected")},
+        **{name: getattr(curves, name)[1:].numpy() for name in ("unmasked", "masked", "randomised", "corrected")},
     }
-    np.savetxt(
-        folder / "fsc.csv", np.column_stack([*columns.values()]), "%.6g", ",", header=",".join(columns), comments=""
-    )
-
+    write_csv(folder / "fsc.csv", pd.DataFrame(columns))
     figure = Figure(figsize=(6.5, 4.2))
     axes = figure.subplots()
     show_fsc(axes, curves.corrected.numpy(), width)

@@ -4,6 +4,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
+from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD
+
 
 def show_projections(axes: list[Axes], density: NDArray[np.floating], mask: NDArray[np.floating] | None = None) -> None:
     """Draw a `[z, y, x]` map summed along each of its axes, and the outline of a mask."""
@@ -18,7 +20,7 @@ def show_projections(axes: list[Axes], density: NDArray[np.floating], mask: NDAr
 def show_fsc(axes: Axes, curve: NDArray[np.floating], field_of_view_angstrom: float) -> None:
     """Draw a `(D // 2,)` half-map FSC against resolution."""
     axes.plot(curve)
-    axes.axhline(0.143, color="gray", linestyle=":", linewidth=1)
+    axes.axhline(HALF_MAP_THRESHOLD, color="gray", linestyle=":", linewidth=1)
     ticks = np.linspace(0, len(curve), 5)[1:]
     axes.set_xticks(ticks, [f"{field_of_view_angstrom / shell:.3g}" for shell in ticks])
     axes.set(xlabel="Resolution (Å)", ylabel="Half-map FSC", xlim=(0, len(curve)), ylim=(-0.1, 1.05))

@@ -20,6 +20,7 @@ class About(BaseModel):
     Attributes:
         dataset: The data's Hub name, or a short name for it.
         summary, data, use, limits: Paragraphs of Markdown. `data` is the place for credit.
+        start: For a fine-tuned model, Markdown on the model that it started from.
         results: Scores by split, in place of the run's own.
     """
 
@@ -31,6 +32,7 @@ class About(BaseModel):
     data: str = ""
     use: str = ""
     limits: str = ""
+    start: str = ""
     results: dict[str, dict[str, float]] | None = None
 
 
@@ -45,6 +47,11 @@ def _compute(record: dict[str, Any]) -> str:
     )
     amount = f"{seconds / 3600:.1f} {unit}hours" if seconds > 3600 else f"{seconds / 60:.1f} {unit}minutes"
     return f"{amount} of training steps, on {record['hardware']}"
+
+
+def describe_training(record: dict[str, Any]) -> str:
+    """Return Markdown on a finished run's compute and recipe."""
+    return f"Compute: {_compute(record)}.\n\n```yaml\n{yaml.safe_dump(record['recipe'], sort_keys=False)}```"
 
 
 def model_card(
@@ -91,8 +98,8 @@ def model_card(
         metrics=list(dict.fromkeys(metric for row in scores.values() for metric in row)),
         is_classifier=is_classifier,
         takes_particles=takes_particles,
-        compute=record and _compute(record),
-        recipe=record and yaml.safe_dump(record["recipe"], sort_keys=False),
+        training=record and describe_training(record),
+        is_fine_tuned=record and record.get("start"),
     )
 
 

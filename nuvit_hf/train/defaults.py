@@ -117,6 +117,11 @@ def classification_defaults(survey: Survey, count: int, device: torch.device, ch
     return recipe | {"augmentation": {"shift": 1 / 32, "turn": True}}
 
 
+def needs_refit(counts: dict[str, int]) -> bool:
+    """Tell from the splits' sizes whether groups as large as folds have held out far more than validation needs."""
+    return "test" in counts and counts["validation"] > counts["train"] / 4 and counts["train"] > 100
+
+
 def for_fine_tuning(defaults: Settings, model: Settings) -> Settings:
     """Adapt a default recipe to start from a trained model with these settings."""
     return defaults | {"model": model, "training": defaults["training"] | {"learning_rate": 2e-3}}

@@ -62,7 +62,7 @@ def make_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.Optimize
     matrices = [
         module.weight
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | nn.Conv2d) and name != "classifier"
+        if isinstance(module, nn.Linear | nn.Conv2d) and not name.startswith("classifier")
     ]
     known = set(map(id, matrices))
     groups = [

@@ -13,9 +13,8 @@ from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.train.settings_files import SettingsSource, origin_of, read_settings, unknown_key
 
 Settings = dict[str, Any]
-RecipeSource = SettingsSource
 _UNNAMED = "The recipe"
-_SET_BY_TRAINING = ("num_voxels", "volume_grid_size", "num_prototypes", "map_layout")
+_SET_BY_TRAINING = ("num_voxels", "volume_grid_size", "num_prototypes", "map_layout", "symmetric_labels")
 MODEL_SETTINGS = {
     name: kind for name, kind in inspect.get_annotations(NUViTConfig).items() if name not in _SET_BY_TRAINING
 }
@@ -108,7 +107,7 @@ class Recipe(_Section):
         merged = {key: defaults[key] | value for key, value in said.items() if isinstance(defaults.get(key), dict)}
         return type(self)(**(defaults | said | merged))
 
-    def config(self, origin: RecipeSource, **extra: Any) -> NUViTConfig:
+    def config(self, origin: SettingsSource, **extra: Any) -> NUViTConfig:
         """Build the model's config. `origin` is what the recipe was read from, for errors."""
         try:
             return NUViTConfig(**self.model, **extra)
@@ -133,7 +132,7 @@ class ReconstructionRecipe(Recipe):
 Kind = TypeVar("Kind", bound=Recipe)
 
 
-def read_recipe(recipe: RecipeSource, kind: type[Kind], **overrides: Any) -> Kind:
+def read_recipe(recipe: SettingsSource, kind: type[Kind], **overrides: Any) -> Kind:
     """Check a YAML file, or the same settings as a mapping. `overrides` that are not None replace its own."""
     said = read_settings(recipe, kind, _UNNAMED)
     return read_settings(overrides, kind, _UNNAMED).over(said.model_dump(exclude_unset=True))

@@ -1,6 +1,5 @@
-"""A run folder: who may write to it, and the record that says what it holds."""
+"""A run folder: who may write to it, and how it is finished."""
 
-import json
 import logging
 import platform
 import shutil
@@ -14,42 +13,18 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from nuvit_hf import __version__
-from nuvit_hf.data.class_folders import RUN_RECORD
-from nuvit_hf.io.atomic import SCRATCH_PREFIX, atomic_path
+from nuvit_hf.io.atomic import SCRATCH_PREFIX
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.run_records import FORMAT_VERSION, RUN_RECORD, Record, read_record, write_record
 from nuvit_hf.io.saved_tensors import writing_tensors
 from nuvit_hf.train.hardware import describe_hardware
 from nuvit_hf.train.processes import from_main, is_main, processes
 from nuvit_hf.train.recipe import Recipe
 
-FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
-TRAINED_ON = "trained_on.npy"  # the keys of a classifier's training examples
-Record = dict[str, Any]
 _LOCK = ".lock"
 _LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "numpy")
 logger = logging.getLogger(__name__)
-
-
-def read_record(folder: Path) -> Record | None:
-    """Return the run's record, or None if the folder is no run."""
-    path = folder / RUN_RECORD
-    if not path.is_file():
-        return None
-    try:
-        record = json.loads(path.read_bytes())
-        is_newer = record["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not the record of a NUViT run. Choose another folder.") from error
-    if is_newer:
-        raise InputError(f"{path} has format version {record['format_version']}, from a newer NUViT. Upgrade NUViT.")
-    return record
-
-
-def write_record(folder: Path, record: Record) -> None:
-    """Replace the run's record. One with "results" marks the run as finished."""
-    with atomic_path(folder / RUN_RECORD) as path:
-        path.write_text(json.dumps(record, indent=2) + "\n")
 
 
 @contextmanager
@@ -88,13 +63,23 @@ def _first_difference(old: Any, new: Any, path: str) -> str | None:
     return None if old == new else f"{path.lstrip('.')} was {old} and is now {new}"
 
 
+def _identity_of(record: Record, like: Record, kind: type[Recipe]) -> Record:
+    """Return what a record says on these keys. Settings that are newer than its recipe get their defaults."""
+    stored = {key: record.get(key) for key in like}
+    return stored | {"recipe": kind(**record["recipe"]).model_dump()} if stored["task"] == like["task"] else stored
+
+
 @contextmanager
-def claim(folder: Path, identity: Record) -> Iterator[Record]:
-    """Hold the folder for the run that `identity` describes, and yield its record, new or as it was left.
+def claim(folder: Path, identity: Record, recipe: Recipe) -> Iterator[Record]:
+    """Hold the folder for the run that `identity` and the recipe describe, and yield its record, new or as it was left.
 
     The main process holds it for all.
     """
-    with _claim(folder, identity) if is_main() else nullcontext(Record()) as record:
+    with (
+        _claim(folder, identity | {"recipe": recipe.model_dump()}, type(recipe))
+        if is_main()
+        else nullcontext(Record()) as record
+    ):
         try:
             yield from_main(record)
         except KeyboardInterrupt:
@@ -103,7 +88,7 @@ def claim(folder: Path, identity: Record) -> Iterator[Record]:
 
 
 @contextmanager
-def _claim(folder: Path, identity: Record) -> Iterator[Record]:
+def _claim(folder: Path, identity: Record, kind: type[Recipe]) -> Iterator[Record]:
     """Lock the folder. If bad input stops the run before its first checkpoint, leave it free for a corrected one."""
     refuse_foreign(folder)
     is_ours = not folder.exists()
@@ -125,7 +110,7 @@ def _claim(folder: Path, identity: Record) -> Iterator[Record]:
                     "hardware": describe_hardware(processes().num_processes),
                 }
                 write_record(folder, record)
-            elif difference := _first_difference({key: record.get(key) for key in identity}, identity, ""):
+            elif difference := _first_difference(_identity_of(record, identity, kind), identity, ""):
                 raise InputError(f"{folder} holds a different run: {difference}. Choose another --out, or remove it.")
             try:
                 yield record

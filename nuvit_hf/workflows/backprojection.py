@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -14,11 +13,9 @@ from nuvit_hf.analysis.backprojection import filter_shells, flatten_outside, fsc
 from nuvit_hf.analysis.masks import automatic_mask, sphere
 from nuvit_hf.analysis.sharpening import apply_b_factor, check_b_factor, flip_hand
 from nuvit_hf.analysis.sign import SURE_SIGN
-from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.data.particle_stream import ParticleStream
 from nuvit_hf.io import InputError, Particles
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
-from nuvit_hf.io.indices import Indices
 from nuvit_hf.io.maps import read_mask, write_map
 from nuvit_hf.io.subsets import original_rows
 from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, corrected_fsc, resolution
@@ -26,7 +23,7 @@ from nuvit_hf.report.backprojection import independence_text, write_fsc
 from nuvit_hf.train.hardware import keep_freed_memory
 from nuvit_hf.workflows.consensus import backproject_halves
 from nuvit_hf.workflows.run_particles import finished_record
-from nuvit_hf.workflows.selection import choose_particles
+from nuvit_hf.workflows.selection import Selection, choose_particles, is_narrowed
 
 MIN_BOX = 16
 _LEAST_SIGNAL = 0.04  # the share of a shell's power that counts as signal, however little the halves agree
@@ -37,16 +34,11 @@ def backproject(
     particles: str | Path,
     out: str | Path,
     *,
-    indices: Indices | None = None,
-    run: str | Path | None = None,
-    clusters: Sequence[int] = (),
-    max_outlier_score: float | None = None,
-    complement: bool = False,
     mask: str | Path | None = None,
     box_size: int | None = None,
     flip: bool = False,
     b_factor: float = 0.0,
-    **files: Unpack[ParticleFiles],
+    **selection: Unpack[Selection],
 ) -> dict[str, Any]:
     """Map the particles that `selection.choose_particles` keeps, by default all, into the new folder `out`.
 
@@ -60,15 +52,14 @@ def backproject(
     """
     out = Path(out).expanduser()
     refuse_existing(out)
-    chosen = choose_particles(particles, indices, run, clusters, max_outlier_score, complement, **files)
+    chosen = choose_particles(particles, **selection)
     chosen.require("poses", "ctf")
     size, width = _box_size(chosen, box_size), chosen.field_of_view_angstrom or math.nan
     pixel_size = width / size
     check_b_factor(b_factor, pixel_size)
     given_mask = None if mask is None else torch.from_numpy(read_mask(mask, size, pixel_size))
     rows = original_rows(chosen)
-    is_narrowed = len(clusters) or max_outlier_score is not None or indices is not None
-    band = _band(Path(run)) if run and is_narrowed else None
+    band = _band(Path(run)) if (run := selection.get("run")) and is_narrowed(selection) else None
 
     keep_freed_memory()
     stream = ParticleStream.calibrated(chosen, np.arange(len(chosen)), size)

@@ -1,6 +1,7 @@
 """Open a saved model, and run a classifier over data."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from nuvit_hf.data.examples import Arrays, Rows, Source
 from nuvit_hf.data.particle_source import ParticleSource
 from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.io.hub_names import is_hub_name
+from nuvit_hf.io.run_records import read_record
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.half_disc import ParticleBatch
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
@@ -22,7 +24,6 @@ from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification, NUViTMod
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.slice_tokens import SliceTokens
 from nuvit_hf.train.hardware import best_device
-from nuvit_hf.train.run_folder import read_record
 from nuvit_hf.workflows.pose_checking import require_same_frame
 
 Model = TypeVar("Model", bound=NUViTPreTrainedModel)
@@ -45,6 +46,22 @@ def load_config(model: str | Path) -> NUViTConfig:
     return NUViTConfig.from_dict(settings)
 
 
+@contextmanager
+def _reading(model: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{model} is incomplete or damaged ({first_line(error)}). Save the model and its processor again."
+        ) from error
+
+
+def load_processor(model: str | Path) -> NUViTImageProcessor:
+    """Load the processor of what `load_config` has accepted."""
+    with _reading(model):
+        return NUViTImageProcessor.from_pretrained(model)
+
+
 def load_model(model: str | Path, kind: type[Model]) -> tuple[Model, NUViTImageProcessor]:
     """Load a model of this class in float32 on the best device, with its processor."""
     config = load_config(model)
@@ -53,18 +70,13 @@ def load_model(model: str | Path, kind: type[Model]) -> tuple[Model, NUViTImageP
             f"{model} holds a {', '.join(config.architectures or ['config alone'])}, but this command needs a "
             f"{kind.__name__}. predict takes runs of nuvit train; embed and volumes, of nuvit reconstruct."
         )
-    try:
-        processor = NUViTImageProcessor.from_pretrained(model)
+    with _reading(model):
         network, loading = kind.from_pretrained(
             model, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
         )
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"{model} is incomplete or damaged ({first_line(error)}). Save the model and its processor again."
-        ) from error
     if loading["missing_keys"]:
         raise InputError(f"{model} lacks the weight {min(loading['missing_keys'])}. Save the model again.")
-    return network.to(best_device()), processor
+    return network.to(best_device()), load_processor(model)
 
 
 def load_any_model(model: str | Path) -> tuple[NUViTPreTrainedModel, NUViTImageProcessor]:

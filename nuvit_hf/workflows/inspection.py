@@ -7,9 +7,9 @@ from typing import Unpack
 import numpy as np
 from matplotlib.figure import Figure
 
-from nuvit_hf.data.loading import FileOptions, separate
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.file_options import FileOptions, separate
 from nuvit_hf.io.images import read_image
 from nuvit_hf.io.items import kind_of_item
 from nuvit_hf.io.maps import read_map

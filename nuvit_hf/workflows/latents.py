@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.data.particle_stream import Calibration, ParticleStream
 from nuvit_hf.io import InputError, Particles, read_particles
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
 from nuvit_hf.io.latents import read_latents
 from nuvit_hf.io.maps import write_map
+from nuvit_hf.io.particle_files import ParticleFiles
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.state_maps import StateMaps
 from nuvit_hf.workflows.consensus import read_batches

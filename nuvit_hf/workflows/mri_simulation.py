@@ -1,11 +1,11 @@
 """`nuvit simulate mri`: the k-space that a scanner would measure for images or scans."""
 
-import csv
 import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from tqdm.auto import tqdm
 
 from nuvit_hf.data.column_choice import ColumnChoice
@@ -13,12 +13,12 @@ from nuvit_hf.data.image_source import ImageSource
 from nuvit_hf.data.loading import TABLE_NAME, load_splits
 from nuvit_hf.data.splits import split_named
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.csv_tables import write_csv
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.spreadsheet import as_text
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.simulate.mri import Acquisition
 from nuvit_hf.train.settings_files import read_settings
-from nuvit_hf.workflows.inference import load_any_model
+from nuvit_hf.workflows.inference import load_config, load_processor
 
 MIN_SIZE, MAX_SIZE = 16, 1024
 logger = logging.getLogger(__name__)
@@ -61,7 +61,8 @@ def simulate_mri(
         raise InputError(f"The side is {size} and the seed {seed}. Give a --size of 16 to 1,024 and a --seed from 0.")
     processor = NUViTImageProcessor(size, value_scale=survey.value_scale)
     if like is not None:
-        theirs = load_any_model(like)[1]
+        load_config(like)
+        theirs = load_processor(like)
         for setting in ("slice_plane", "field_of_view_mm", "num_slices"):
             setattr(processor, setting, getattr(theirs, setting))
     first.source.calibrate(first.rows, processor)
@@ -83,15 +84,12 @@ def simulate_mri(
             assert isinstance(examples.source, ImageSource)
             items = (item for chunk in examples.source.prepared(examples.rows, processor) for item in chunk)
             for number, slices in enumerate(items):
-                row = {"path": f"{len(rows):06d}.npy", "label": as_text(examples.classes[examples.labels[number]])}
+                row = {"path": f"{len(rows):06d}.npy", "label": examples.classes[examples.labels[number]]}
                 if examples.groups is not None:  # numbered, since a subject's name may be a path
                     row["subject"] = str(np.searchsorted(subjects, examples.groups[number]) + 1)
                 rng = np.random.default_rng([seed, len(rows)])
                 np.save(folder / row["path"], acquisition.measure(slices[:, 0].numpy(), rng))
                 rows.append(row | {"split": name} | reading)
                 progress.update()
-        with (folder / TABLE_NAME).open("w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
-            writer.writeheader()
-            writer.writerows(rows)
+        write_csv(folder / TABLE_NAME, pd.DataFrame(rows).astype({"label": "category"}))
     return Path(out, TABLE_NAME)

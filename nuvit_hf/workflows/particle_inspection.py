@@ -13,7 +13,7 @@ from nuvit_hf.data.examples import sample_rows
 from nuvit_hf.data.particle_source import ParticleSource
 from nuvit_hf.data.particle_stream import ParticleStream, usable_box_size
 from nuvit_hf.io import InputError, Particles
-from nuvit_hf.metrics.fsc import fsc, last_shell_above
+from nuvit_hf.metrics.fsc import fsc, resolution
 from nuvit_hf.report.inspection import QuickMap, particle_figure
 from nuvit_hf.workflows.pose_checking import FEWEST_TO_CHECK, POSES_DO_NOT_MATTER, check_sample
 
@@ -91,7 +91,7 @@ def inspect_particles(particles: Particles) -> tuple[Findings, Figure]:
 def _describe_check(check: PoseCheck, field_of_view_angstrom: float, findings: Findings) -> QuickMap:
     mask = sphere(check.halves.shape[-1])
     curve = fsc(*check.halves * mask)
-    found, best = (field_of_view_angstrom / max(shell, 1) for shell in (last_shell_above(curve, 0.143), len(curve) - 1))
+    found, best = resolution(curve, field_of_view_angstrom), field_of_view_angstrom / (len(curve) - 1)
     findings.facts["Quick map"] = f"{found:.0f} Å, where {best:.0f} Å is the best that it can be"
     findings.facts["Better than"] = ", ".join(f"{name} ({lead:+.0f})" for name, lead in check.leads.items())
     findings.facts["Better than"] += "; in standard errors"

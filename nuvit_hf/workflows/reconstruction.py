@@ -13,17 +13,20 @@ import torch
 from safetensors.torch import load_file
 from transformers import set_seed
 
+from nuvit_hf import workflows
 from nuvit_hf.analysis.masks import resize_mask
 from nuvit_hf.analysis.model_volumes import VolumeStart, nuisance_volumes
 from nuvit_hf.data.batches import BatchedArrays, in_chunks
 from nuvit_hf.data.examples import Arrays, Examples, Rows, sample_rows
-from nuvit_hf.data.particle_source import ParticleFiles, ParticleSource
+from nuvit_hf.data.particle_source import ParticleSource
 from nuvit_hf.data.particle_stream import ParticleStream, usable_box_size
 from nuvit_hf.data.splits import hold_out
 from nuvit_hf.io import InputError
 from nuvit_hf.io.errors import first_line
 from nuvit_hf.io.indices import Indices
 from nuvit_hf.io.maps import read_mask
+from nuvit_hf.io.particle_files import ParticleFiles
+from nuvit_hf.io.run_records import Record
 from nuvit_hf.io.saved_tensors import save_tensors
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.half_disc import ParticleBatch
@@ -35,10 +38,10 @@ from nuvit_hf.train.defaults import reconstruction_defaults
 from nuvit_hf.train.hardware import best_device, keep_freed_memory
 from nuvit_hf.train.loop import fit
 from nuvit_hf.train.processes import is_main, wait_for
-from nuvit_hf.train.recipe import ParticleOptions, RecipeSource, ReconstructionRecipe, read_recipe
-from nuvit_hf.train.run_folder import CHECKPOINTS, Record, claim, finishing, refuse_foreign
+from nuvit_hf.train.recipe import ParticleOptions, ReconstructionRecipe, read_recipe
+from nuvit_hf.train.run_folder import CHECKPOINTS, claim, finishing, refuse_foreign
+from nuvit_hf.train.settings_files import SettingsSource
 from nuvit_hf.train.spooling import spool
-from nuvit_hf.workflows.analysis import analyze
 from nuvit_hf.workflows.consensus import Consensus, backproject_halves
 from nuvit_hf.workflows.embedding import add_prototypes, embed_batches
 from nuvit_hf.workflows.pose_checking import POSES_DO_NOT_MATTER, check_sample
@@ -59,7 +62,7 @@ logger = logging.getLogger(__name__)
 def reconstruct(
     particles: str | Path,
     out: str | Path,
-    recipe: RecipeSource = None,
+    recipe: SettingsSource = None,
     *,
     indices: Indices | None = None,
     mask: str | Path | None = None,
@@ -83,7 +86,7 @@ def reconstruct(
     out = Path(out)
     refuse_foreign(out)
     given = read_recipe(recipe, ReconstructionRecipe, seed=seed)
-    found = choose_particles(particles, indices, None, (), None, False, **files)
+    found = choose_particles(particles, indices=indices, **files)
     found.require("poses", "ctf")
     if (count := len(np.unique(found.image_ids))) < MIN_PARTICLES:
         name = found.path if indices is None else f"The selection from {found.path}"
@@ -114,9 +117,8 @@ def reconstruct(
         "task": "reconstruction",
         "data": {"count": len(found), "fingerprint": everything.fingerprint()},
         "masks": [None if x is None else hashlib.sha256(x.numpy().tobytes()).hexdigest()[:16] for x in masks],
-        "recipe": resolved.model_dump(),
     }
-    with claim(out, identity) as record:
+    with claim(out, identity, resolved) as record:
         if "results" in record:
             logger.info("%s already holds this run, finished.", out)
         else:
@@ -146,7 +148,7 @@ def _announce(stream: ParticleStream, size: int, config: NUViTConfig, recipe: Re
 
 def _analyze_saved_run(out: Path) -> None:
     try:
-        analyze(out)
+        workflows.analyze(out)
     except Exception as error:
         raise InputError(
             f"The model and latents are saved in {out}, but their analysis failed ({first_line(error)}). "

@@ -14,11 +14,11 @@ from nuvit_hf.data.particle_stream import ParticleStream
 from nuvit_hf.io import Particles
 from nuvit_hf.io.maps import write_map
 from nuvit_hf.io.particle_results import ParticleResults, Thumbnails
+from nuvit_hf.io.run_records import Record
 from nuvit_hf.io.subsets import original_rows
-from nuvit_hf.metrics.fsc import fsc, last_shell_above
+from nuvit_hf.metrics.fsc import fsc, resolution
 from nuvit_hf.models.half_disc import CPU, half_disc, to_images
 from nuvit_hf.models.resampling import crop_volume
-from nuvit_hf.train.run_folder import Record
 from nuvit_hf.workflows.consensus import Consensus
 from nuvit_hf.workflows.embedding import Embedding
 from nuvit_hf.workflows.run_particles import describe_file
@@ -37,7 +37,7 @@ def write_results(
     curve = fsc(*consensus.halves * consensus.mask)
     record["results"] |= {
         "latent_axes": embedding.latents.shape[1],
-        "consensus_resolution_angstrom": width / max(last_shell_above(curve, 0.143), 1),
+        "consensus_resolution_angstrom": resolution(curve, width),
         **convergence(record["history"]),
     }
     record |= {"consensus_fsc": curve.tolist(), "particle_file": describe_file(stream.particles)}

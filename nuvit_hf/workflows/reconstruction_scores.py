@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nuvit_hf.data.particle_source import ParticleFiles
 from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.io.particle_files import ParticleFiles
 from nuvit_hf.metrics.fsc import per_image_fsc_auc
 from nuvit_hf.metrics.latents import cluster_scores, ring_scores
 from nuvit_hf.workflows.ceiling import read_true_volume

@@ -8,20 +8,19 @@ import filecmp
 import hashlib
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from nuvit_hf.io import InputError, Particles, read_particles
 from nuvit_hf.io.columns import match_rows
+from nuvit_hf.io.particle_files import ParticleFiles
 from nuvit_hf.io.particle_results import INDICES
+from nuvit_hf.io.run_records import RUN_RECORD
 from nuvit_hf.io.subsets import indices_beside, original_rows
 
-if TYPE_CHECKING:
-    from nuvit_hf.data.particle_source import ParticleFiles
-
 ANALYSIS, ANALYSIS_RECORD = "analysis", "analysis.json"
-_RECORDS = (ANALYSIS_RECORD, "run.json")
+_RECORDS = (ANALYSIS_RECORD, RUN_RECORD)
 
 
 def describe_file(particles: Particles) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def finished_record(run: Path) -> dict[str, Any]:
     return record
 
 
-def run_particles(run: Path, particles: str | Path, **files: "Unpack[ParticleFiles]") -> Particles:
+def run_particles(run: Path, particles: str | Path, **files: Unpack[ParticleFiles]) -> Particles:
     """Return the run's particles in the order of its `z.npy`.
 
     `particles` must be the file that the run was made from or, if `select` wrote that one, the original.

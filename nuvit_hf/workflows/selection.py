@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -10,24 +10,29 @@ from nuvit_hf.io import InputError, Particles, read_particles
 from nuvit_hf.io.atomic import refuse_existing
 from nuvit_hf.io.errors import first_line
 from nuvit_hf.io.indices import Indices, read_indices
+from nuvit_hf.io.particle_files import ParticleFiles
 from nuvit_hf.io.subsets import indices_beside, needed_data_dir, original_rows, write_subset
 from nuvit_hf.workflows.run_particles import analysis_file, run_particles
 
-if TYPE_CHECKING:
-    from nuvit_hf.data.particle_source import ParticleFiles
+
+class Selection(ParticleFiles, total=False):
+    """The arguments of `choose_particles`."""
+
+    indices: Indices | None
+    run: str | Path | None
+    clusters: Sequence[int] | None
+    max_outlier_score: float | None
+    complement: bool | None
 
 
-def select(
-    particles: str | Path,
-    out: str | Path,
-    *,
-    indices: Indices | None = None,
-    run: str | Path | None = None,
-    clusters: Sequence[int] = (),
-    max_outlier_score: float | None = None,
-    complement: bool = False,
-    **files: "Unpack[ParticleFiles]",
-) -> dict[str, Any]:
+def is_narrowed(selection: Selection) -> bool:
+    """Tell whether there is a condition, other than being a run's particle."""
+    clusters = selection.get("clusters")
+    has_clusters = clusters is not None and len(clusters) > 0
+    return has_clusters or selection.get("indices") is not None or selection.get("max_outlier_score") is not None
+
+
+def select(particles: str | Path, out: str | Path, **selection: Unpack[Selection]) -> dict[str, Any]:
     """Write the rows that `choose_particles` keeps to the new `.star` or `.cs` file `out`, and their indices beside it.
 
     An `out` that ends in `.npy` gets the indices alone.
@@ -37,10 +42,10 @@ def select(
         `--data-dir` when the subset is read, or None if it needs none.
     """
     out = Path(out).expanduser()
-    if indices is None and run is None and not len(clusters) and max_outlier_score is None:
+    if selection.get("run") is None and not is_narrowed(selection):
         raise InputError("Nothing says which particles to keep. Give --indices FILE, or --run RUN with --cluster N.")
     refuse_existing(out)
-    chosen = choose_particles(particles, indices, run, clusters, max_outlier_score, complement, **files)
+    chosen = choose_particles(particles, **selection)
     written = write_subset(chosen, out)
     data_dir = needed_data_dir(chosen, out) if "subset" in written else None
     return {"kept": len(chosen), "total": chosen.file_length, "files": written, "data_dir": data_dir}
@@ -48,12 +53,13 @@ def select(
 
 def choose_particles(
     particles: str | Path,
-    indices: Indices | None,
-    run: str | Path | None,
-    clusters: Sequence[int],
-    max_outlier_score: float | None,
-    complement: bool,
-    **files: "Unpack[ParticleFiles]",
+    *,
+    indices: Indices | None = None,
+    run: str | Path | None = None,
+    clusters: Sequence[int] | None = None,
+    max_outlier_score: float | None = None,
+    complement: bool | None = False,
+    **files: Unpack[ParticleFiles],
 ) -> Particles:
     """Return the particles that meet every condition given.
 
@@ -66,6 +72,7 @@ def choose_particles(
         complement: Return the other particles instead.
         files: The options of `io.read_particles`.
     """
+    clusters = () if clusters is None else clusters
     if run is not None:
         run = Path(run).expanduser()
         found = run_particles(run, particles, **files)

@@ -1,29 +1,37 @@
 """Start a classifier of particles with poses from the volumes along which its classes differ."""
 
+from collections.abc import Iterator
+from pathlib import Path
+
 import numpy as np
 import torch
-from tqdm.auto import tqdm
+from safetensors.torch import load_file
 
-from nuvit_hf.analysis.class_volumes import class_differences, principal_volumes
+from nuvit_hf.analysis.class_volumes import class_difference, principal_volumes
 from nuvit_hf.analysis.model_volumes import Projector, VolumeStart, nuisance_volumes
-from nuvit_hf.data.examples import Examples
+from nuvit_hf.data.examples import Arrays, Examples
 from nuvit_hf.data.particle_source import ParticleSource
+from nuvit_hf.data.particle_stream import ParticleStream
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.saved_tensors import save_tensors
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.models.slice_tokens import NEEDS_POSES
+from nuvit_hf.train.processes import is_main, wait_for
+from nuvit_hf.train.spooling import spool
 from nuvit_hf.workflows.consensus import Consensus, backproject_halves, backprojection_grid, shell_weights
 
 _MAX_CLASS_VOXELS = 2**28  # 2,400 classes at box 48
 
 
 def slice_classifier(
-    config: NUViTConfig, examples: Examples, processor: NUViTImageProcessor
+    config: NUViTConfig, examples: Examples, processor: NUViTImageProcessor, cache: Path
 ) -> NUViTForImageClassification:
     """Return a new model whose volumes, at most `config.num_volumes`, are estimated from the examples and then fixed.
 
     Backprojection learns them from every pixel, where gradient descent would have only one label for each image.
+    The work is kept in the folder `cache`, from which a repeated call resumes.
     """
     if not isinstance(examples.source, ParticleSource):
         raise InputError(NEEDS_POSES)
@@ -33,22 +41,32 @@ def slice_classifier(
             f"{stream.particles.path} has {config.num_labels:,} classes, but slice tokens at a box of {size} take "
             f"at most {_MAX_CLASS_VOXELS // size**3:,}. Check --label-column, or lower model.image_size in a recipe."
         )
-    everything = backproject_halves(stream, examples.rows, size)
-    consensus, mask, *_ = Consensus.of(everything.maps()[:, 0])
-    projector = Projector(consensus[None], backprojection_grid(size))
-
-    order = np.argsort(examples.labels, kind="stable")
-    members = np.split(examples.rows[order], np.bincount(examples.labels).cumsum()[:-1])
-    classes = (
-        ((projector.subtract(batch), stream.half_sets(chunk)) for chunk, batch in stream.batches(rows, size))
-        for rows in tqdm(members, desc="Mapping classes", unit="", delay=1, leave=False)
-    )
-    differences = class_differences(classes, everything)
-    basis = principal_volumes(differences, mask, shell_weights(stream, examples.rows, size), config.num_volumes)
-
-    pixel_size = (stream.calibration.field_of_view_angstrom or np.nan) / size
-    start = VolumeStart(nuisance_volumes(consensus, pixel_size), mask, torch.ones_like(mask), basis)
+    saved = cache / "start.safetensors"
+    if is_main() and not saved.exists():
+        found = _estimate(stream, examples, config, cache)
+        save_tensors({name: values.contiguous() for name, values in found._asdict().items()}, saved)
+    wait_for(saved)
+    start = VolumeStart(**load_file(saved))
     config.update(start.settings())
     model = NUViTForImageClassification(config)
     start.fill(model.nuvit.volumes.requires_grad_(False))
     return model
+
+
+def _estimate(stream: ParticleStream, examples: Examples, config: NUViTConfig, cache: Path) -> VolumeStart:
+    size = config.image_size
+    everything = backproject_halves(stream, examples.rows, size, cache / "sums.safetensors")
+    consensus, mask, *_ = Consensus.of(everything.maps()[:, 0])
+    projector = Projector(consensus[None], backprojection_grid(size))
+    order = np.argsort(examples.labels, kind="stable")
+    members = np.split(examples.rows[order], np.bincount(examples.labels).cumsum()[:-1])
+
+    def differences(first: int) -> Iterator[Arrays]:
+        for rows in members[first:]:
+            batches = ((projector.subtract(x), stream.half_sets(chunk)) for chunk, x in stream.batches(rows, size))
+            yield {"halves": class_difference(batches, everything)[None].numpy()}
+
+    halves = torch.tensor(spool(differences, len(members), cache, "Mapping classes")["halves"]).transpose(0, 1)
+    basis = principal_volumes(halves, mask, shell_weights(stream, examples.rows, size), config.num_volumes)
+    pixel_size = (stream.calibration.field_of_view_angstrom or np.nan) / size
+    return VolumeStart(nuisance_volumes(consensus, pixel_size), mask, torch.ones_like(mask), basis)

@@ -10,7 +10,8 @@ from nuvit_hf.data.loading import load_splits
 from nuvit_hf.data.particle_source import ParticleSource
 from nuvit_hf.data.splits import training_splits
 from nuvit_hf.io import InputError, read_particles
-from nuvit_hf.workflows import evaluate, predict, train
+from nuvit_hf.train import spooling
+from nuvit_hf.workflows import evaluate, predict, slice_classifier, train
 
 QUICK = {"model": {"hidden_size": 24}, "training": {"epochs": 3, "batch_size": 32}}
 POSES = ["rlnAngleRot", "rlnAngleTilt", "rlnAnglePsi"]
@@ -109,3 +110,21 @@ def test_bad_particles_stop_the_run_with_nothing_written(project, tmp_path, edit
     with pytest.raises(InputError, match=message):
         train(project(count=40, edit=edit), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_the_volumes_resume_after_a_kill(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(spooling, "NOTE_SECONDS", 0)
+    difference, calls = slice_classifier.class_difference, []
+
+    def die_at_the_third(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return difference(*arguments)
+
+    monkeypatch.setattr(slice_classifier, "class_difference", die_at_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        train(run[1], tmp_path, QUICK)
+    train(run[1], tmp_path, QUICK)
+    assert len(calls) == 4
+    assert (tmp_path / "model.safetensors").read_bytes() == (run[0] / "model.safetensors").read_bytes()

@@ -92,12 +92,20 @@ def test_a_focus_mask_holds_the_rest_rigid(run, tmp_path):
     assert spread[:, :, 10:].max() < 1e-6 and spread.max() > 0.01
 
 
-@pytest.mark.parametrize("encoder", [{"token_kind": "spectral"}, {"token_kind": "pixels", "patch_size": 16}])
-def test_the_papers_set_up_trains_with_an_encoder_blind_to_poses(run, tmp_path, encoder):
-    paper = yaml.safe_load((Path(__file__).parents[2] / "training" / "paper" / "reconstruction.yaml").read_text())
+@pytest.mark.parametrize(
+    ("name", "encoder"),
+    [
+        ("cryobench-igg1d", {}),
+        ("cryobench-tomotwin", {"grid_kind": "cartesian"}),
+        ("empiar-10076", {"token_kind": "pixels", "patch_size": 16}),
+        ("empiar-10028", {}),
+    ],
+)
+def test_the_papers_set_ups_train_with_an_encoder_blind_to_poses(run, tmp_path, name, encoder):
+    paper = yaml.safe_load((Path(__file__).parents[2] / "training" / "paper" / f"{name}.yaml").read_text())
     small = QUICK["model"] | {"num_shells": 16, "num_angles": 16, "patch_size": 8, "decoder_size": 16} | encoder
     training = paper["training"] | ONE_STEP["training"]
-    reconstruct(run[1], tmp_path, QUICK | {"model": paper["model"] | small, "training": training})
+    reconstruct(run[1], tmp_path, QUICK | {"model": paper["model"] | small, "training": training}, analysis=False)
     loaded = AutoModelForPreTraining.from_pretrained(tmp_path)
     spectra, ctf = torch.randn(2, 89, 2), torch.randn(2, 89)
     first, second = (loaded(spectra, ctf, torch.linalg.qr(torch.randn(2, 3, 3)).Q) for _ in range(2))

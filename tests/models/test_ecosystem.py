@@ -63,6 +63,26 @@ def test_16_bit_files_are_never_clipped_silently(saved, tmp_path):
     assert "custom_pipelines" not in json.loads((tmp_path / "again" / "config.json").read_text())
 
 
+@pytest.mark.parametrize("size", [16, 15])
+def test_symmetric_classes_are_averaged_over_a_mirror_and_new_ones_are_not(saved, token_kind, size, pictures):
+    settings = {
+        "token_kind": token_kind,
+        "image_size": size,
+        "patch_size": 8 if token_kind == "spectral" else size // 3 - (size == 16),
+    }
+    plain, processor, _ = saved(**settings)
+    inputs, mirrored = (processor([x[:, ::step] for x in pictures], return_tensors="pt") for step in (1, -1))
+    alone, expected = plain(**inputs).logits, (plain(**inputs).logits + plain(**mirrored).logits) / 2
+    model, _, folder = saved(**settings, symmetric_labels=list(plain.config.label2id))
+    images = processor.normalize_images(torch.cat([processor.prepare_slices(x) for x in pictures]))
+    assert (alone - expected).abs().max() > 0.01
+    for logits in (model(**inputs).logits, model(images).logits):
+        assert_close(logits, expected, atol=2e-3, rtol=0)
+    assert_close(model.train()(**inputs).logits, alone)
+    renamed = AutoModelForImageClassification.from_pretrained(folder, id2label=dict(enumerate("bdq")))
+    assert_close(renamed(**inputs).logits, alone)
+
+
 def test_lora_trains_saves_and_reloads(saved, tmp_path):
     model, _, folder = saved()
     images = torch.randn(2, 1, 16, 16)
@@ -78,6 +98,7 @@ def test_lora_trains_saves_and_reloads(saved, tmp_path):
 
 def test_the_whole_model_compiles_and_exports_as_one_graph(build, token_kind, pictures):
     model, processor = build(token_kind=token_kind, num_channels=3, num_hidden_layers=1, max_frequency=0.93)
+    model.config.symmetric_labels = list(model.config.label2id)
     images, spectra = torch.randn(2, 3, 16, 16), processor(pictures, return_tensors="pt")
     exported = torch.export.export(model, (images,), dynamic_shapes=({0: torch.export.Dim("batch")},)).module()
     compiled = torch.compile(model, fullgraph=True, backend="eager", dynamic=False)
@@ -91,7 +112,9 @@ def test_the_whole_model_compiles_and_exports_as_one_graph(build, token_kind, pi
     [
         "import nuvit_hf.cli.main, sys; assert 'torch' not in sys.modules; import transformers",
         "import transformers.pipelines, nuvit_hf",
-        "import nuvit_hf.models.modeling_nuvit, transformers",
+        "import nuvit_hf.models.decoders, transformers",
+        "from nuvit_hf.workflows import backproject, inspect, select; assert 'transformers' not in sys.modules; "
+        "import transformers",
     ],
 )
 def test_registration_works_in_any_order_of_imports(saved, imports):

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nuvit_hf import NUFFT, polar_grid
+from nuvit_hf.models.nufft import Adjoint
 
 
 def waves(points, shape):
@@ -103,3 +104,14 @@ def test_the_polar_grid_steps_evenly_through_half_a_disc():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@given(st.integers(8, 21), st.integers(8, 21), st.sampled_from([1, 5]), st.integers(0, 99))
+def test_the_adjoint_is_the_weighted_direct_sum(height, width, count, seed):
+    rng = np.random.default_rng(seed)
+    points, weights = rng.uniform(-np.pi, np.pi, (200, 2)), rng.random(200)
+    values = rng.normal(size=(count, 200)) + 1j * rng.normal(size=(count, 200))
+    y, x = (np.exp(1j * np.outer(k, np.arange(n) - n // 2)) for k, n in zip(points.T, (height, width), strict=True))
+    expected = np.einsum("bs,sy,sx->byx", values * weights, y, x)
+    found = Adjoint(points, weights, (height, width))(torch.tensor(values, dtype=torch.complex64)).numpy()
+    assert np.linalg.norm(found - expected) < 3e-3 * np.linalg.norm(expected)

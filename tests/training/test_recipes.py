@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from nuvit_hf.data.examples import Survey
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.metrics.classification import score_logits
+from nuvit_hf.metrics.classification import score_logits, top_classes
+from nuvit_hf.metrics.evaluate_metrics import ClassificationScores
 from nuvit_hf.train.defaults import image_defaults
 from nuvit_hf.train.optimizers import make_optimizer
 from nuvit_hf.train.recipe import ClassificationRecipe, Schedule, read_recipe
@@ -95,5 +96,6 @@ def test_scores_of_a_case_worked_by_hand():
     logits = np.tile(-np.arange(6.0), (4, 1))
     logits[2, 1] = 9
     scores = score_logits(logits, np.array([0, 0, 1, 5]))
+    assert ClassificationScores().compute(predictions=top_classes(logits), references=[0, 0, 1, 5]) == scores
     expected = {"accuracy": 0.75, "top5_accuracy": 0.75, "balanced_accuracy": 2 / 3, "macro_f1": 0.6, "kappa": 5 / 9}
     assert scores == pytest.approx(expected)

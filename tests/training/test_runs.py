@@ -195,3 +195,24 @@ def test_a_fold_that_was_held_out_is_scored_and_then_trained_on(classes, quick, 
     assert [len(np.load(tmp_path / name / "trained_on.npy")) for name in ("plain", "refit")] == [104, 156]
     history = json.loads((tmp_path / "refit" / "run.json").read_text())["history"]
     assert history[-1]["step"] == 8 + 6 and max(x["step"] for x in history if "eval_loss" in x) == 8
+
+
+def test_a_run_from_before_a_setting_existed_is_still_the_same_run(trained, tmp_path):
+    run, data, results = trained
+    older = Path(shutil.copytree(run, tmp_path / "older"))
+    record = json.loads((older / "run.json").read_text())
+    del record["recipe"]["augmentation"]["average_flips"]
+    (older / "run.json").write_text(json.dumps(record))
+    assert train(data, older, run / "recipe.yaml") == results
+    with pytest.raises(InputError, match="average_flips was False and is now True"):
+        train(
+            data, older, record["recipe"] | {"augmentation": record["recipe"]["augmentation"] | {"average_flips": True}}
+        )
+
+
+def test_a_run_can_average_over_flips_and_one_fine_tuned_from_it_does_not(trained, quick, tmp_path):
+    short = {"training": {"epochs": 0.3, "batch_size": 8}}
+    train(trained[1], tmp_path / "first", quick | short | {"augmentation": {"flip": True, "average_flips": True}})
+    train(trained[1], tmp_path / "second", short, from_model=tmp_path / "first")
+    first, second = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("first", "second"))
+    assert first["symmetric_labels"] == ["across", "down"] and not second.get("symmetric_labels")

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nuvit_hf.io import InputError
+from nuvit_hf.io.latents import read_latents
+
+SPELLINGS = [(" ", "."), ("\t", "."), (",", "."), (", ", "."), (";", "."), (";", ","), ("\t", ","), (" ", ",")]
+
+
+@given(
+    shape=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    spelling=st.sampled_from(SPELLINGS),
+    top=st.sampled_from(["", "z1,z2\n", "# 2 states\n", "Latents for figure 3\n\nz 1;z 2\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    newline=st.sampled_from(["\n", "\r\n"]),
+)
+def test_latents_as_people_save_them(tmp_path_factory, shape, spelling, top, encoding, newline):
+    latents, path = np.random.default_rng(0).normal(size=shape).round(3), tmp_path_factory.mktemp("z") / "z.csv"
+    rows = [spelling[0].join(f"{x:.3f}".replace(".", spelling[1]) for x in row) for row in latents]
+    path.write_text(top + "\n".join(rows) + "\n\n", encoding, newline=newline)
+    np.testing.assert_allclose(read_latents(path, shape[1]), latents, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("1 2\n3\n", "from 1 to 2 values"),
+        ("1,2,3\n", "rows of 2"),
+        ("1 x\n", "'x'"),
+        ("nan 1\n", "row 1"),
+        ("", "shape"),
+    ],
+)
+def test_bad_latents_name_their_cause(tmp_path, text, cause):
+    (tmp_path / "z.txt").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_latents(tmp_path / "z.txt", 2)
