@@ -3,7 +3,7 @@
     python training/checkpoints/make.py NAME DATA
 
 DATA is the data set for a CIFAR model, and PDB entry 1HZH for a cryo-EM one. The run goes to runs/checkpoints, where
-it resumes after a kill. Remove model_cards/NAME first.
+it resumes after a kill. Remove model_cards/NAME first. A model with a recipe NAME.first.yaml has two stages.
 """
 
 import sys
@@ -11,8 +11,8 @@ from pathlib import Path
 
 from nuvit_hf import workflows
 from nuvit_hf.io.atomic import atomic_path, refuse_existing
-from nuvit_hf.report.model_card import About
-from nuvit_hf.train.run_folder import read_record
+from nuvit_hf.io.run_records import read_record
+from nuvit_hf.report.model_card import About, describe_training
 from nuvit_hf.train.settings_files import read_settings
 from nuvit_hf.workflows.publishing import write_model
 
@@ -22,17 +22,30 @@ RUNS = ROOT / "runs" / "checkpoints"
 PARTICLES = {"train": {"count": 100_000, "seed": 11}, "test": {"count": 5000, "seed": 12}}
 
 
+def _trained(name: str, data: str | Path, start: Path | None = None) -> Path:
+    run, recipe = RUNS / name, HERE / f"{name}.yaml"
+    if "results" in (read_record(run) or {}):
+        return run
+    if "reconstruction" in name:
+        workflows.reconstruct(data, run, recipe)
+    else:
+        workflows.train(data, run, recipe, from_model=start)
+    return run
+
+
 def make(name: str, data: str) -> None:
-    run, out = RUNS / name, ROOT / "model_cards" / name
+    out = ROOT / "model_cards" / name
     refuse_existing(out)
     about, particles = read_settings(HERE / f"{name}.about.yaml", About, name), RUNS / "particles"
     if is_simulated := "cryoem" in name:
         for split, settings in PARTICLES.items():
             if not (particles / split).exists():
                 workflows.simulate_particles(data, particles / split, preset="hinge", snr=0.03, **settings)
-    if "results" not in (read_record(run) or {}):
-        fit = workflows.reconstruct if "reconstruction" in name else workflows.train
-        fit(particles / "train" if is_simulated else data, run, HERE / f"{name}.yaml")
+    start = None
+    if (HERE / f"{name}.first.yaml").exists():
+        start = _trained(f"{name}.first", data)
+        about.start = describe_training(read_record(start))
+    run = _trained(name, particles / "train" if is_simulated else data, start)
     if is_simulated:
         scores = workflows.evaluate(run, particles / "test", true_volumes=particles / "test" / "truth")
         about.results = {"test": {metric: value for metric, value in scores.items() if isinstance(value, float)}}

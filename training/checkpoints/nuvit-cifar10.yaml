@@ -1,31 +1,21 @@
-# The recipe of model_cards/nuvit-cifar10. Its card notes one departure from it.
+# The second stage of model_cards/nuvit-cifar10, which starts from the first's weights and distorts the images more.
 data:
   validation_fraction: 0.02
-model:
-  token_kind: wave_packets
-  image_size: 32
-  patch_size: 8
-  num_shells: 24
-  num_angles: 48
-  num_scales: 2
-  stem_size: 64
-  num_cell_layers: 2
-  num_token_layers: 1
-  hidden_size: 128
-  intermediate_size: 256
-  num_hidden_layers: 2
-  num_attention_heads: 4
 augmentation:
   shift: 0.09375
   flip: true
-  erase: 0.35
-  contrast: 0.1
+  average_flips: true
+  tilt: 10
+  zoom: 0.18
+  erase: 0.4
+  contrast: 0.25
+  calm_fraction: 0.1
 training:
-  epochs: 39
+  epochs: 23
   batch_size: 256
-  learning_rate: 0.007
-  weight_decay: 0.1
-  warmup_fraction: 0.01
-  decay_fraction: 0.85
+  learning_rate: 0.005
+  weight_decay: 0.12
+  warmup_fraction: 0.02
+  decay_fraction: 0.9
   label_smoothing: 0.1
   precision: float32

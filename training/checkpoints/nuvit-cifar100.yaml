@@ -1,32 +1,21 @@
-# The recipe of model_cards/nuvit-cifar100. Its card notes one departure from it.
+# The second stage of model_cards/nuvit-cifar100, which starts from the first's weights and distorts the images more.
 data:
   validation_fraction: 0.02
-model:
-  token_kind: wave_packets
-  num_channels: 1
-  image_size: 32
-  patch_size: 8
-  num_shells: 24
-  num_angles: 48
-  num_scales: 2
-  stem_size: 64
-  num_cell_layers: 2
-  num_token_layers: 1
-  hidden_size: 192
-  intermediate_size: 384
-  num_hidden_layers: 1
-  num_attention_heads: 6
 augmentation:
   shift: 0.09375
   flip: true
-  erase: 0.35
-  contrast: 0.1
+  average_flips: true
+  tilt: 10
+  zoom: 0.18
+  erase: 0.4
+  contrast: 0.25
+  calm_fraction: 0.1
 training:
-  epochs: 26
+  epochs: 12
   batch_size: 256
-  learning_rate: 0.007
+  learning_rate: 0.004
   weight_decay: 0.15
-  warmup_fraction: 0.01
-  decay_fraction: 0.85
+  warmup_fraction: 0.02
+  decay_fraction: 0.9
   label_smoothing: 0.2
   precision: float32

@@ -1,0 +1,118 @@
+"""The studies' machinery, on made-up costs and scores, and on tiny real runs."""
+
+import classifiers
+import numpy as np
+import pandas as pd
+import pytest
+import reconstructions
+import results_page
+import study_data
+from run import Runner
+from study import NAMES, Claim, Study, read_rows
+
+from nuvit_hf.data.column_choice import ColumnChoice
+from nuvit_hf.data.loading import load_splits
+from nuvit_hf.workflows import simulate_lattices
+
+SECONDS_EACH, BEST_RATES = {"mlp": 2e-4, "paper": 3e-3}, {"mlp": 0.001, "paper": 0.054}
+
+
+def made_up(job, data, folder, cache, settings, encoder, examples, is_final, other_grids):
+    name, rate = "mlp" if encoder.title == "MLP" else "paper", settings["training"]["learning_rate"]
+    folder.mkdir(parents=True)
+    score = 0.9 - abs(np.log(rate / BEST_RATES[name])) / 10
+    return {"core_seconds": 0.8 + examples * SECONDS_EACH[name], "validation_accuracy": score}
+
+
+def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_path):
+    study = Study.named("cifar")
+    runs = [run for run in study.runs() if run.encoder in SECONDS_EACH and run.case.variant in ("", "enlarged")]
+    runs, calls = [run for run in runs if run.seed == 0], []
+
+    def attempt(last):
+        def execute(*arguments):
+            calls.append(None)
+            if len(calls) == last:
+                raise KeyboardInterrupt
+            return made_up(*arguments)
+
+        for run in runs:
+            Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", execute).finish(run)
+
+    with pytest.raises(KeyboardInterrupt):
+        attempt(last=12)
+    attempt(last=None)
+    rows, search = read_rows(tmp_path / "cifar.csv"), read_rows(tmp_path / "search" / "cifar.csv")
+    assert len(rows) == len(runs) == 5 and len(calls) == len(rows) + len(search) + 1
+    assert all(row["core_seconds"] == pytest.approx(study.seconds, rel=0.01) for row in rows)
+    assert {row["encoder"]: row["learning_rate"] for row in rows} == BEST_RATES
+    assert [row["learning_rate"] for row in search if row["stage"] == "probe" and row["encoder"] == "mlp"] == [
+        0.001,
+        0.00033,
+        0.003,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options", "expected"),
+    [
+        ([0.6], [0.5], {}, "Held"),
+        ([0.5], [0.6], {}, "Did not hold"),
+        ([0.51], [0.5], {}, "Too close to call without 3 seeds"),
+        ([0.51, 0.512, 0.511], [0.5] * 3, {}, "Held"),
+        ([0.52, 0.49, 0.5], [0.5] * 3, {}, "Did not hold: no difference"),
+        ([0.52, 0.49, 0.5], [0.5] * 3, {"expects": "same"}, "Held"),
+        ([0.6], [0.5], {"expects": "same"}, "Did not hold"),
+        ([0.55], [0.5], {"gain": 0.25}, "Held in sign, but smaller"),
+        ([0.6], [], {}, "Not run yet"),
+    ],
+)
+def test_a_claim_is_judged_against_its_strongest_rival(ours, theirs, options, expected):
+    scores = {"a": ours, "weak": [0.1] * 3, "b": theirs}
+    rows = [(name, "x", seed, score) for name in scores for seed, score in enumerate(scores[name])]
+    table = pd.DataFrame(rows, columns=["name", "data", "seed", "test_accuracy"])
+    claim = Claim(text="", data=["x"], first="a", others=["weak", "b"], **options)
+    assert results_page.verdict(Study.named("cifar"), table, claim)[0] == expected
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_claim_names_planned_runs(name):
+    study = Study.named(name)
+    planned = {(run.data, ", ".join(filter(None, [run.encoder, run.case.variant]))) for run in study.runs()}
+    assert {(data, x) for claim in study.claims for data in claim.data for x in (claim.first, *claim.others)} <= planned
+
+
+def test_the_page_is_that_of_the_committed_rows():
+    assert (results_page.DOCS / "results.md").read_text(encoding="utf-8") == results_page.page()
+
+
+@pytest.mark.parametrize("encoder", ["resnet", "paper"])
+def test_only_a_final_run_scores_the_test_split(encoder, tmp_path):
+    simulate_lattices(tmp_path / "data", train=6, test=2, size=32)
+    study = Study.named("cifar")
+    settings = study.settings(next(run for run in study.runs() if run.encoder == encoder), batch_size=10)
+    probe, final = (
+        classifiers.train(
+            tmp_path / "data", tmp_path / str(x), tmp_path, settings, study.encoders[encoder], 20, x, True
+        )
+        for x in (False, True)
+    )
+    assert probe["validation_accuracy"] == final["validation_accuracy"] and final["epochs"] == 1
+    assert "test_accuracy" in final.keys() - probe.keys() and ("finer_grid_accuracy" in final) == (encoder == "paper")
+
+
+def test_no_fold_is_in_two_splits(shared_data, tmp_path):
+    splits = load_splits(study_data.tumour_slices(shared_data, tmp_path, test_fold=1), ColumnChoice())
+    folds = {name: set(examples.groups) for name, examples in splits.items()}
+    assert folds == {"test": {"1"}, "validation": {"5"}, "train": {"2", "3", "4"}}
+
+
+def test_backprojection_by_true_label_beats_the_consensus(shared_data, tmp_path):
+    options = {"preset": "hinge", "states": 2, "box_size": 16, "snr": 1}
+    data = study_data.particles(shared_data, tmp_path / "data", "1hzh.pdb.gz", 600, 40, **options)
+    study = Study.named("cryoem_reconstruction")
+    settings = study.settings(next(run for run in study.runs() if run.encoder == "best")) | {
+        "model": {"image_size": 16}
+    }
+    row = reconstructions.train(data, tmp_path / "run", settings, 256, True)
+    assert row["uses_poses"] and reconstructions.ceiling(data)["train_fsc_auc"] > row["train_consensus_fsc_auc"]

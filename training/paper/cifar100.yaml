@@ -1,0 +1,36 @@
+# NUViT-S on CIFAR-100: nuvit train uoft-cs/cifar100 --recipe training/paper/cifar100.yaml --out RUN
+# NOT RUN. It is sized for a GPU, and is tested only for a few steps on stand-in data.
+# Our readings: the augmentation, and max_frequency for the paper's R = 4.
+model:
+  num_channels: 1
+  token_kind: spectral
+  representation: amplitude_phase
+  image_size: 128
+  num_shells: 128
+  num_angles: 128
+  max_frequency: 0.25
+  patch_size: 16
+  hidden_size: 384
+  num_hidden_layers: 12
+  num_attention_heads: 12
+  intermediate_size: 1536
+  initializer_range: 0.02
+  pooling: cls
+augmentation:
+  shift: 0.125
+  flip: true
+  turn: false
+  tilt: 0
+  zoom: 0
+  mirror: 0
+  contrast: 0
+training:
+  epochs: 100
+  batch_size: 64
+  optimizer: adamw
+  learning_rate: 1.0e-4
+  weight_decay: 0
+  warmup_fraction: 0
+  decay_fraction: 0
+  label_smoothing: 0
+  class_balance: 0

@@ -1,0 +1,116 @@
+"""One run of a classification study."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from study import Encoder, Row
+from transformers import ResNetConfig, ResNetForImageClassification, set_seed
+from transformers.models.resnet.modeling_resnet import ResNetConvLayer
+
+from nuvit_hf.data.augmentation import Augmentation
+from nuvit_hf.data.batches import BatchedArrays, in_chunks
+from nuvit_hf.data.column_choice import ColumnChoice
+from nuvit_hf.data.examples import Arrays, sample_rows
+from nuvit_hf.data.loading import load_splits
+from nuvit_hf.data.splits import Splits, training_splits
+from nuvit_hf.metrics.classification import score_logits
+from nuvit_hf.models.transform import sample_spectrum
+from nuvit_hf.train.recipe import ClassificationRecipe, Schedule
+from nuvit_hf.workflows.ceiling import ceiling_scores
+from nuvit_hf.workflows.classifier_fitting import ClassifierFitting, resolve_recipe
+from nuvit_hf.workflows.inference import compute_logits
+
+_WATCHED, _SCORED_OF_TRAIN, _BATCH = 16, 4000, 128
+_OTHER_GRIDS = {"coarser": 0.75, "finer": 1.5}
+
+
+class SmallResNet(ResNetForImageClassification):
+    """transformers' ResNet, with one block a stage and a stem that halves the side, where ImageNet's quarters it."""
+
+    def __init__(self, widths: list[int], classes: int) -> None:
+        settings = {"embedding_size": widths[0], "hidden_sizes": widths, "depths": [1] * len(widths)}
+        super().__init__(ResNetConfig(num_channels=1, layer_type="basic", num_labels=classes, **settings))
+        self.resnet.embedder = ResNetConvLayer(1, widths[0], stride=2)
+
+    def forward(self, pixel_values: torch.Tensor, **_: Any) -> Any:
+        # These strides mark one channel as channels-last, which convolves fastest.
+        return super().forward(pixel_values[:, 0, :, :, None].permute(0, 3, 1, 2))
+
+
+def _splits(data: Path) -> Splits:
+    if (data / "test" / "truth").is_dir():
+        splits = {name: load_splits(data / name, ColumnChoice())["train"] for name in ("train", "test")}
+    else:
+        splits = load_splits(data, ColumnChoice())
+    return training_splits(splits, str(data), None, seed=0)
+
+
+def ceiling(data: Path) -> Row:
+    """Score a matched filter that is given the true volumes."""
+    scores = ceiling_scores(_splits(data)["test"], data / "test" / "truth")
+    return {"uses_poses": True} | {name.replace("ceiling", "test"): value for name, value in scores.items()}
+
+
+def train(
+    data: Path,
+    folder: Path,
+    cache: Path,
+    settings: Row,
+    encoder: Encoder,
+    examples: int,
+    is_final: bool,
+    other_grids: bool,
+) -> Row:
+    """Train on this many `examples`, resuming from `folder`. Only a final run sees the test split.
+
+    Decoded inputs are shared through `cache`. Slice tokens learn their volumes there, which counts as compute.
+    """
+    splits = _splits(data)
+    # Every key is set, since the defaults depend on the encoder.
+    augmentation = Augmentation(**settings["augmentation"]).model_dump()
+    schedule = Schedule(**settings["training"], epochs=examples / len(splits["train"])).model_dump()
+    given = ClassificationRecipe(**settings | {"augmentation": augmentation, "training": schedule})
+    recipe, config = resolve_recipe(given, splits["train"], None)
+    uses_poses, start = config.token_kind == "slices", time.process_time()
+    cache /= f"{config.image_size}_{'slices' if uses_poses else config.resampling}"
+    fitting = ClassifierFitting(splits, recipe, config, cache)
+    if not (cost := cache / "seconds").exists():
+        cost.write_text(str(time.process_time() - start if uses_poses else 0))
+    if encoder.network == "resnet":
+        set_seed(recipe.seed)
+        fitting.model = SmallResNet(encoder.widths, config.num_labels)
+    history = fitting.fit(["train"], recipe, folder, _WATCHED)
+    row = {
+        "uses_poses": uses_poses,
+        "parameters": fitting.model.num_parameters(only_trainable=True),
+        "epochs": recipe.training.epochs,
+        "preparation_seconds": float(cost.read_text()),
+        "core_seconds": history[-1]["core_seconds"] + float(cost.read_text()),
+    }
+    scored = {"validation": fitting.arrays["validation"]}
+    if is_final:
+        rows = sample_rows(np.arange(len(splits["train"])), _SCORED_OF_TRAIN)
+        scored = {"train": BatchedArrays(fitting.arrays["train"]).take(rows), **scored, "test": fitting.arrays["test"]}
+    for split, arrays in scored.items():
+        scores = _score(fitting, in_chunks(arrays, _BATCH), arrays)
+        row |= {f"{split}_{name}": scores[name] for name in ("accuracy", "top5_accuracy")}
+    if is_final and other_grids and config.token_kind in ("spectral", "wave_packets"):
+        for name, factor in _OTHER_GRIDS.items():
+            row[f"{name}_grid_accuracy"] = _score(fitting, _regridded(fitting, factor), scored["test"])["accuracy"]
+    return row
+
+
+def _score(fitting: ClassifierFitting, chunks: Iterator[Arrays], arrays: Arrays) -> dict[str, float]:
+    return score_logits(compute_logits(fitting.model, chunks, len(arrays["labels"])), arrays["labels"])
+
+
+def _regridded(fitting: ClassifierFitting, factor: float) -> Iterator[Arrays]:
+    """Yield the test split's spectra with this many times the shells and angles."""
+    grid = fitting.model.config.grid
+    grid = grid._replace(num_shells=round(grid.num_shells * factor), num_angles=round(grid.num_angles * factor))
+    for chunk in in_chunks(fitting.arrays["test"], _BATCH):
+        yield {"pixel_values": sample_spectrum(torch.from_numpy(chunk["pixel_values"]), grid, "auto").numpy()}

@@ -1,0 +1,81 @@
+title: Reconstruction, simulated
+setup: |
+  The three presets, each with 100 states and 20,000 particles at box 32 and SNR 0.1, and 2,000 unseen ones. Every encoder
+  has the same decoder, which uses the poses; only the encoders marked † see them too. The others see the centred,
+  phase-flipped image. No run has prototypes, which would bypass its encoder. A run whose states fail the
+  [test against invented states](reconstruction.md) gives the consensus. The paper uses a coordinate MLP at box 128 or
+  more, for 20 to 100 epochs; ours has 3 layers of width 128, and gets 15 core-minutes. Its latents are scored through
+  the same closed-form maps. FSC-AUC is unmasked, at most 0.469 here, and over one particle of each state.
+task: reconstruction
+score: fsc_auc
+margin: 0.003
+seconds: 150
+recipe:
+  data: {validation_fraction: 0.03, check_poses: false, many_species: false}
+  model: {image_size: 32}
+  training: {batch_size: 128, learning_rate: 0.012}
+encoders:
+  mlp:
+    title: MLP
+    recipe:
+      model: {token_kind: pixels, patch_size: 32, hidden_size: 256, pooling: mean}
+      training: {optimizer: adamw, learning_rate: 0.003}
+  cartesian_vit:
+    title: ViT on the Cartesian spectrum
+    recipe:
+      model: {token_kind: spectral, grid_kind: cartesian, representation: amplitude_phase, hidden_size: 96}
+  pixel_vit:
+    title: ViT on pixels
+    recipe:
+      model: {token_kind: pixels, patch_size: 8, hidden_size: 96}
+  paper:
+    title: NUViT, the paper's tokens
+    recipe:
+      model: {token_kind: spectral, representation: amplitude_phase, hidden_size: 96}
+  best:
+    title: NUViT, our default
+  ceiling:
+    title: Backprojection by true label
+    network: ceiling
+data:
+  hinge: {title: Hinge, maker: particles, options: &hinge {structure: 1hzh.pdb.gz, preset: hinge, count: 20000, test_count: 2000, box_size: 32, snr: 0.1}}
+  linker: {title: Linker, maker: particles, options: {<<: *hinge, preset: linker}}
+  mixture: {title: Mixture, maker: particles, options: {<<: *hinge, structure: complexes, preset: mixture}}
+cases:
+  - data: [hinge, linker]
+    encoders: [mlp, cartesian_vit, pixel_vit, paper, best, ceiling]
+  - data: [mixture]
+    encoders: [mlp, cartesian_vit, pixel_vit, paper, best, ceiling]
+    variant: wide decoder
+    recipe:
+      model: {num_volumes: 56, latent_size: 20, decoder_size: 256}
+      maps: {num_changes: 64}
+  - data: [hinge]
+    encoders: [mlp, cartesian_vit, pixel_vit, paper, best]
+    variant: coordinate MLP
+    seconds: 900
+    recipe:
+      model: {decoder_kind: coordinates, decoder_size: 128, num_decoder_layers: 3}
+tables:
+  train_fsc_auc: FSC-AUC on the training particles
+  test_fsc_auc: FSC-AUC on unseen particles
+  test_consensus_fsc_auc: "The floor: FSC-AUC of the consensus"
+  test_trustworthiness: Trustworthiness, on unseen particles
+  test_continuity: Continuity, on unseen particles
+  test_ari: ARI, on unseen particles
+  test_ami: AMI, on unseen particles
+claims:
+  - {text: NUViT beats the MLP and the Cartesian ViT on a hinge's unseen particles, data: [hinge], first: paper, others: [mlp, cartesian_vit]}
+  - {text: And on a linker's, data: [linker], first: paper, others: [mlp, cartesian_vit]}
+  - {text: And on a mixture's, data: [mixture], first: "paper, wide decoder", others: ["mlp, wide decoder", "cartesian_vit, wide decoder"]}
+  - text: And with the paper's decoder
+    data: [hinge]
+    first: paper, coordinate MLP
+    others: ["mlp, coordinate MLP", "cartesian_vit, coordinate MLP"]
+  - {text: NUViT's latents follow the ring best, data: [hinge], first: paper, others: [mlp, cartesian_vit], column: test_trustworthiness}
+  - text: NUViT's latents cluster a mixture best
+    data: [mixture]
+    first: paper, wide decoder
+    others: ["mlp, wide decoder", "cartesian_vit, wide decoder"]
+    column: test_ari
+  - {text: "Ours: an encoder with poses beats every one without", data: [hinge], first: best, others: [mlp, cartesian_vit, pixel_vit, paper]}

@@ -1,0 +1,54 @@
+"""One run of a reconstruction study."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from study import Row
+
+from nuvit_hf import workflows
+from nuvit_hf.data.particle_stream import ParticleStream
+from nuvit_hf.io import read_particles
+from nuvit_hf.io.run_records import read_record
+from nuvit_hf.metrics.fsc import per_image_fsc_auc
+from nuvit_hf.workflows.consensus import Consensus, backproject_halves
+from nuvit_hf.workflows.inference import load_any_model
+from nuvit_hf.workflows.reconstruction_scores import true_volumes
+
+
+def ceiling(data: Path) -> Row:
+    """Score each true class's own backprojection, under the mask that the runs' maps have."""
+    particles = read_particles(data / "train")
+    rows, size, labels = np.arange(len(particles)), particles.common_box_size, particles.column("rlnClassNumber")
+    stream = ParticleStream.calibrated(particles, rows, size)
+    mask = Consensus.of(backproject_halves(stream, rows, size).maps()[:, 0]).mask
+
+    def maps() -> Iterator[torch.Tensor]:
+        for label in np.unique(labels):
+            yield backproject_halves(stream, rows[labels == label], size).merged().maps()[0] * mask
+
+    score = per_image_fsc_auc(maps(), true_volumes(data / "train" / "truth", np.unique(labels)))
+    return {"uses_poses": True, "train_fsc_auc": score}
+
+
+def train(data: Path, folder: Path, settings: Row, examples: int, is_final: bool) -> Row:
+    """Train on this many `examples`, resuming from `folder`. Only a final run is scored against the truth."""
+    epochs = examples / (len(read_particles(data / "train")) * (1 - settings["data"]["validation_fraction"]))
+    recipe = settings | {"training": settings["training"] | {"epochs": epochs}}
+    if not is_final:
+        recipe["maps"] = {"num_changes": 1}  # its maps are not looked at
+    results = workflows.reconstruct(data / "train", folder, recipe, analysis=False)
+    history, model = read_record(folder)["history"], load_any_model(folder)[0]
+    row = {
+        "uses_poses": model.config.token_kind == "slices",
+        "parameters": model.num_parameters(),
+        "epochs": epochs,
+        "core_seconds": history[-1]["core_seconds"],
+        "validation_elbo": -[entry["eval_loss"] for entry in history if "eval_loss" in entry][-1],
+    }
+    for split in ("train", "test") if is_final else ():
+        scores = workflows.evaluate(folder, data / split, true_volumes=data / split / "truth")
+        row["variability_found"] = results["variability_found"]
+        row |= {f"{split}_{name}": value for name, value in scores.items() if name != "count"}
+    return row

@@ -1,0 +1,145 @@
+"""Write docs/results.md and its picture from the studies' rows.
+
+python training/studies/results_page.py
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from study import HERE, NAMES, RESULTS, Claim, Study, read_rows
+
+from nuvit_hf.report.page import plot_style
+
+DOCS = HERE.parents[1] / "docs"
+ENOUGH_REPEATS = 3
+_COLOURS = {"best": "C0", "paper": "#8fbbda", "ceiling": "0.85"}
+
+
+def load_rows(path: Path) -> pd.DataFrame:
+    """Return a study's rows, with a "name" as claims give it."""
+    rows = pd.DataFrame(read_rows(path) or {"data": [], "encoder": [], "variant": [], "seed": []})
+    return rows.assign(
+        name=[", ".join(filter(None, pair)) for pair in zip(rows["encoder"], rows["variant"], strict=True)]
+    )
+
+
+def _number(value: float, column: str, sign: str = "") -> str:
+    return f"{100 * value:{sign}.1f}" if column.endswith("accuracy") else f"{value:{sign}.3f}"
+
+
+def _cell(values: pd.Series, column: str) -> str:
+    spread = f" ± {_number(values.std(), column)}" if len(values) > 1 else ""
+    return _number(values.mean(), column) + spread if len(values) else ""
+
+
+def _title(study: Study, rows: pd.DataFrame) -> str:
+    """Name the one encoder and variant of these rows."""
+    first = rows.iloc[0]
+    return "; ".join(filter(None, [study.encoders[first["encoder"]].title, first["variant"]])) + " †" * int(
+        first["uses_poses"]
+    )
+
+
+def _by_encoder(study: Study, rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    for encoder, variant in dict.fromkeys((run.encoder, run.case.variant) for run in study.runs()):
+        if len(own := rows[(rows["encoder"] == encoder) & (rows["variant"] == variant)]):
+            yield own
+
+
+def score_table(study: Study, rows: pd.DataFrame, column: str) -> list[list[str]]:
+    """Return a header and a row for each encoder and variant. An average shows once all its data sets are there."""
+    rows = rows.dropna(subset=column)
+    groups = [(data.title, [name]) for name, data in study.data.items() if name in set(rows["data"])]
+    groups += [group for group in study.averages.items() if set(group[1]) <= set(rows["data"])]
+    table = [["Encoder", *(title for title, _ in groups)]]
+    for own in _by_encoder(study, rows):
+        parts = [own[own["data"].isin(names) & (set(names) <= set(own["data"]))] for _, names in groups]
+        table.append([_title(study, own), *(_cell(part[column], column) for part in parts)])
+    return table
+
+
+def cost_table(study: Study, rows: pd.DataFrame) -> list[list[str]]:
+    """Return the means of what each encoder's runs took."""
+    formats = {"parameters": ",.0f", "learning_rate": ".2g", "epochs": ".1f", "core_seconds": ".0f", "peak_gb": ".1f"}
+    table = [["Encoder", "Parameters", "Learning rate", "Epochs", "Core-seconds", "Peak GB"]]
+    for own in _by_encoder(study, rows.dropna(subset="epochs")):
+        table.append([_title(study, own), *(f"{own[name].mean():{style}}" for name, style in formats.items())])
+    return table
+
+
+def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
+    """Judge a claim against the strongest of its rivals. Return the verdict and the scores that it rests on."""
+    column = claim.column or f"test_{study.score}"
+    margin = study.margin if claim.column is None else Study.model_fields["margin"].default
+    scores = {}
+    for name in (claim.first, *claim.others):
+        own = rows[(rows["name"] == name) & rows["data"].isin(claim.data)]
+        if set(own["data"]) != set(claim.data):
+            return "Not run yet", ""
+        scores[name] = own.set_index(["data", "seed"])[column]
+    ours, rival = scores[claim.first], max((scores[name] for name in claim.others), key=pd.Series.mean)
+    gaps = (ours - rival).dropna()
+    gap, evidence = gaps.mean(), f"{_number(ours.mean(), column)} against {_number(rival.mean(), column)}"
+    if abs(gap) < margin:
+        if claim.gain:
+            return "Did not hold", evidence
+        if len(gaps) < ENOUGH_REPEATS:
+            return f"Too close to call without {ENOUGH_REPEATS} seeds", evidence
+        if claim.expects == "same" or abs(gap) <= 2 * gaps.sem():
+            return "Held" if claim.expects == "same" else "Did not hold: no difference", evidence
+    if claim.expects == "same" or gap < 0:
+        return "Did not hold", evidence
+    return "Held" if gap >= claim.gain / 2 else "Held in sign, but smaller", evidence
+
+
+def page(results: Path = RESULTS) -> str:
+    """Return the Markdown."""
+    sections = []
+    for name in NAMES:
+        study, rows = Study.named(name), load_rows(results / f"{name}.csv")
+        tables = {title: score_table(study, rows, column) for column, title in study.tables.items() if column in rows}
+        tables |= {"Cost of a run": cost_table(study, rows)} if "epochs" in rows else {}
+        claims = [["Claim", "At our scale", "Score"], *([x.text, *verdict(study, rows, x)] for x in study.claims)]
+        counts = {"done": len(rows), "planned": len(list(study.runs()))}
+        sections.append({"name": name, "study": study, "claims": claims, "tables": tables, **counts})
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE), trim_blocks=True, keep_trailing_newline=True)
+    return environment.get_template("results.md.jinja").render(sections=sections)
+
+
+def _bars(axes: Axes, study: Study, rows: pd.DataFrame) -> None:
+    data, column = next(study.runs()).data, f"test_{study.score}"
+    shown = list(_by_encoder(study, rows[(rows["data"] == data) & (rows["variant"] == "")].dropna(subset=column)))
+    values, floor = np.array([own[column].mean() for own in shown]), rows.get("test_consensus_fsc_auc")
+    left = 0 if floor is None else floor[rows["data"] == data].mean()
+    colours = [_COLOURS.get(own["encoder"].iloc[0], "0.6") for own in shown]
+    bars = axes.barh([_title(study, own).partition(":")[0] for own in shown], values - left, left=left, color=colours)
+    axes.bar_label(bars, [_number(value, column) for value in values], padding=3)
+    axes.set_title(f"{study.title}: {study.data[data].title}", loc="right")
+    axes.set(
+        xlabel="Test accuracy (%)" if floor is None else "FSC-AUC of unseen particles, from the consensus's", xticks=[]
+    )
+    axes.margins(x=0.15)
+    axes.invert_yaxis()
+
+
+@plot_style()
+def picture(path: Path, results: Path = RESULTS) -> None:
+    """Draw each study's first data set."""
+    loaded = [(Study.named(name), load_rows(results / f"{name}.csv")) for name in NAMES]
+    loaded = [(study, rows) for study, rows in loaded if f"test_{study.score}" in rows]
+    height = math.ceil(len(loaded) / 2)
+    figure = Figure(figsize=(10, 2.1 * height))
+    for number, (study, rows) in enumerate(loaded, 1):
+        _bars(figure.add_subplot(height, 2, number), study, rows)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    (DOCS / "results.md").write_text(page(), encoding="utf-8")
+    picture(DOCS / "images" / "results.png")

@@ -1,0 +1,164 @@
+"""Run a study on one core, and add a row to training/results/NAME.csv for each run. The same command resumes it.
+
+    python training/studies/run.py NAME SOURCES [--data NAME ...] [--encoders NAME ...] [--variants NAME ...]
+
+SOURCES is a folder with cifar10/, cifar100_gray/ and brain_tumour/ as parquet files, and structures/; see
+docs/results.md. Data and checkpoints go to runs/studies. Short runs that time an encoder and choose its learning rate
+go to training/results/search/NAME.csv.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import classifiers
+import numpy as np
+import reconstructions
+import study_data
+import torch
+from study import HERE, NAMES, RESULTS, Row, Run, Study, add_row, read_rows
+
+from nuvit_hf.io import InputError
+from nuvit_hf.train.hardware import describe_hardware
+
+TIMING_SHARE, PROBE_SHARE = 0.03, 0.2  # of a run's seconds
+RATE_STEP, MOST_RATES = 3, 5
+_FIRST_TIMED_STEPS = 10
+
+
+def _measured(job: Callable[..., Row], *arguments: Any) -> Row:
+    torch.set_num_threads(1)
+    row = job(*arguments)
+    return row | {
+        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        "hardware": describe_hardware(),
+    }
+
+
+def in_new_process(job: Callable[..., Row], *arguments: Any) -> Row:
+    """Run a job with a peak of memory of its own. The libraries are imported once for all."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["classifiers", "reconstructions", "nuvit_hf.workflows.reconstruction"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_measured, job, *arguments).result()
+
+
+@dataclass
+class Runner:
+    """Gives each run the examples that fill its seconds, and the learning rate that did best in a fifth of them."""
+
+    study: Study
+    sources: Path
+    work: Path
+    results: Path
+    execute: Callable[..., Row] = in_new_process
+
+    @property
+    def search(self) -> Path:
+        return self.results.parent / "search" / self.results.name
+
+    def finish(self, run: Run) -> None:
+        """Make a run, and any short runs that it depends on, unless its row is there."""
+        if any(_key(run).items() <= row.items() for row in read_rows(self.results)):
+            return
+        self.work.mkdir(parents=True, exist_ok=True)
+        if self.study.encoders[run.encoder].network == "ceiling":
+            task = classifiers if self.study.task == "classification" else reconstructions
+            add_row(self.results, _key(run) | self.execute(task.ceiling, self._data(run)), self.work / "lock")
+        else:
+            rate = self._best_rate(run)
+            self._train(run, "final", rate, self._examples(run, 1, ("timing", "probe")))
+
+    def _data(self, run: Run) -> Path:
+        data = self.study.data[run.data]
+        return getattr(study_data, data.maker)(self.sources, self.work / "data" / run.data, **data.options)
+
+    def _train(self, run: Run, stage: str, rate: float, examples: int) -> Row:
+        row = _key(run) | {"learning_rate": rate, "examples_seen": examples}
+        folder, is_final = self.work / "runs" / "-".join(map(str, [stage, *row.values()])), stage == "final"
+        settings, data = self.study.settings(run, learning_rate=rate), self._data(run)
+        print(f"Starting {folder.name}", flush=True)
+        if self.study.task == "classification":
+            cache, encoder = self.work / "inputs" / run.data, self.study.encoders[run.encoder]
+            arguments = (data, folder, cache, settings, encoder, examples, is_final, self.study.other_grids)
+            row |= self.execute(classifiers.train, *arguments)
+        else:
+            row |= self.execute(reconstructions.train, data, folder, settings, examples, is_final)
+        add_row(
+            self.results if is_final else self.search, row if is_final else {"stage": stage} | row, self.work / "lock"
+        )
+        shutil.rmtree(folder)
+        return row
+
+    def _short_runs(self, run: Run, *stages: str) -> list[Row]:
+        wanted = {"encoder": run.encoder, "variant": run.case.variant}
+        return [row for row in read_rows(self.search) if row["stage"] in stages and wanted.items() <= row.items()]
+
+    def _examples(self, run: Run, share: float, stages: tuple[str, ...]) -> int:
+        """Return how many examples take this share of the run's seconds, by a line through the short runs' times."""
+        seconds = run.case.seconds or self.study.encoders[run.encoder].seconds or self.study.seconds
+        schedule = self.study.settings(run)["training"]
+        batch = schedule["batch_size"]
+        while len(rows := self._short_runs(run, "timing")) < 2 or _step_seconds(rows[-1]) < TIMING_SHARE * seconds:
+            growth = np.clip(2 * TIMING_SHARE * seconds / max(_step_seconds(rows[-1]), 0.1), 3, 30) if rows else 0
+            examples = round(growth * rows[-1]["examples_seen"]) if rows else _FIRST_TIMED_STEPS * batch
+            self._train(run, "timing", schedule["learning_rate"], examples)
+        rows = self._short_runs(run, *stages)
+        each, fixed = np.polyfit([row["examples_seen"] for row in rows], list(map(_step_seconds, rows)), 1)
+        allowed = share * (seconds - rows[-1].get("preparation_seconds", 0))
+        return batch * max(1, round((allowed - fixed) / each / batch))
+
+    def _best_rate(self, run: Run) -> float:
+        """Try the encoder's own rate and its neighbours on its first data, and go on while the best is at an end."""
+        first = next(other for other in self.study.runs() if other.encoder == run.encoder)
+        middle = self.study.settings(first)["training"]["learning_rate"]
+        column = "validation_accuracy" if self.study.task == "classification" else "validation_elbo"
+        while True:
+            rows = self._short_runs(first, "probe")
+            scores = {round(np.log(row["learning_rate"] / middle) / np.log(RATE_STEP)): row[column] for row in rows}
+            best = max(scores, key=scores.__getitem__, default=0)
+            untried = [step for step in (0, -1, 1, best - 1, best + 1) if step not in scores]
+            step = untried[0] if untried and len(scores) < MOST_RATES else None
+            rate = float(f"{middle * float(RATE_STEP) ** (best if step is None else step):.2g}")
+            if step is None:
+                return rate
+            self._train(first, "probe", rate, self._examples(first, PROBE_SHARE, ("timing",)))
+
+
+def _key(run: Run) -> Row:
+    return {"data": run.data, "encoder": run.encoder, "variant": run.case.variant, "seed": run.seed}
+
+
+def _step_seconds(row: Row) -> float:
+    return row["core_seconds"] - row.get("preparation_seconds", 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("name", choices=NAMES)
+    parser.add_argument("sources", type=Path)
+    for option in ("--data", "--encoders", "--variants"):
+        parser.add_argument(option, nargs="+", help="only these")
+    options = parser.parse_args()
+    study, work = Study.named(options.name), HERE.parents[1] / "runs" / "studies" / options.name
+    runner = Runner(study, options.sources, work, RESULTS / f"{options.name}.csv")
+    runs = list(study.runs())
+    for column, wanted in (("data", options.data), ("encoder", options.encoders), ("variant", options.variants)):
+        if unknown := set(wanted or ()) - {_key(run)[column] for run in study.runs()}:
+            parser.error(f"{options.name} has no {column} {min(unknown)}. See {HERE / options.name}.yaml.")
+        runs = [run for run in runs if wanted is None or _key(run)[column] in wanted]
+    try:
+        for run in runs:
+            runner.finish(run)
+    except InputError as error:
+        parser.exit(1, f"Error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""A study as its YAML file describes it, and the rows that its runs leave."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+from filelock import FileLock
+from pydantic import BaseModel, ConfigDict
+
+from nuvit_hf.io.atomic import atomic_path
+from nuvit_hf.train.settings_files import read_settings
+
+HERE = Path(__file__).parent
+RESULTS = HERE.parent / "results"
+NAMES = ("cifar", "lattices", "mri", "cryoem_classification", "cryoem_reconstruction")
+Sections = dict[str, dict[str, Any]]  # part of a recipe
+Row = dict[str, Any]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Encoder(_Strict):
+    """`network` "ceiling" is a reference that is given the truth. `widths` are those of a ResNet's stages."""
+
+    title: str
+    network: Literal["nuvit", "resnet", "ceiling"] = "nuvit"
+    recipe: Sections = {}
+    widths: list[int] = []
+    seconds: float | None = None
+
+
+class Data(_Strict):
+    """`options` go to the function of `study_data` that `maker` names."""
+
+    title: str
+    maker: str
+    options: dict[str, Any] = {}
+
+
+class Case(_Strict):
+    """Every encoder on every data set. A `variant` changes their recipes, and keeps their learning rates."""
+
+    data: list[str]
+    encoders: list[str]
+    variant: str = ""
+    recipe: Sections = {}
+    seconds: float | None = None
+    seeds: int = 1
+
+
+class Claim(_Strict):
+    """That `first` is "better" than each of `others`, by about `gain`, or scores the "same", on average over `data`.
+
+    Each is named as "encoder" or "encoder, variant". `column` replaces the study's score.
+    """
+
+    text: str
+    data: list[str]
+    first: str
+    others: list[str]
+    expects: Literal["better", "same"] = "better"
+    gain: float = 0
+    column: str | None = None
+
+
+class Run(NamedTuple):
+    data: str
+    encoder: str
+    case: Case
+    seed: int
+
+
+class Study(_Strict):
+    """`score` names the columns that decide, and a gap in them below `margin` needs three seeds.
+
+    `seconds` are a run's core-seconds. `tables` are titles by column, and `averages` are groups of data sets by title.
+    """
+
+    title: str
+    setup: str
+    task: Literal["classification", "reconstruction"] = "classification"
+    score: str = "accuracy"
+    margin: float = 0.02
+    seconds: float
+    recipe: Sections
+    encoders: dict[str, Encoder]
+    data: dict[str, Data]
+    cases: list[Case]
+    tables: dict[str, str]
+    averages: dict[str, list[str]] = {}
+    claims: list[Claim]
+    other_grids: bool = False
+
+    @classmethod
+    def named(cls, name: str) -> "Study":
+        return read_settings(HERE / f"{name}.yaml", cls, name)
+
+    def runs(self) -> Iterator[Run]:
+        """Yield every run, the first seed of all before any second."""
+        for seed in range(max(case.seeds for case in self.cases)):
+            for case in (case for case in self.cases if seed < case.seeds):
+                yield from (Run(data, encoder, case, seed) for data in case.data for encoder in case.encoders)
+
+    def settings(self, run: Run, **training: float) -> dict[str, Any]:
+        """Return a run's recipe: the study's, under the encoder's, the case's and these settings of `training`."""
+        layers = (self.recipe, self.encoders[run.encoder].recipe, run.case.recipe, {"training": training})
+        merged: Sections = {}
+        for layer in layers:
+            merged |= {name: merged.get(name, {}) | section for name, section in layer.items()}
+        return {"seed": run.seed, **merged}
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Return a results file's rows, each without its blank cells, or none if there is no file yet."""
+    rows = pd.read_csv(path).to_dict("records") if path.exists() else []
+    return [{"variant": ""} | {name: value for name, value in row.items() if pd.notna(value)} for row in rows]
+
+
+def add_row(path: Path, row: Row, lock: Path) -> None:
+    """Add a row and any new columns, atomically."""
+    with FileLock(lock), atomic_path(path) as staged:
+        pd.DataFrame([*read_rows(path), row], dtype=object).map(_cell).to_csv(staged, index=False, lineterminator="\n")
+
+
+def _cell(value: Any) -> Any:
+    if not isinstance(value, float) or pd.isna(value):
+        return value
+    return str(int(value)) if value.is_integer() else f"{value:.5g}"
