@@ -34,7 +34,7 @@ def read_text(path: Path) -> str:
     """Return a text file as editors and spreadsheets save it."""
     text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
     if text is None:
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+        raise InputError(f"{path} is not text in a known encoding. Save it as CSV UTF-8, or as plain text.")
     return str(text)
 
 

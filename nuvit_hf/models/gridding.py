@@ -48,7 +48,7 @@ class SparseSum(NamedTuple):
 
     def apply(self, table: torch.Tensor) -> torch.Tensor:
         """Multiply a `(columns, features)` table, giving `(rows, features)`."""
-        if torch.compiler.is_exporting():  # ONNX has no embedding_bag but a slow loop
+        if len(self.rows):  # ONNX has no embedding_bag but a slow loop
             terms = table.index_select(0, self.columns) * self.weights[:, None]
             sums = table.new_zeros(len(self.starts) - 1, table.shape[1])
             return sums.scatter_add(0, self.rows[:, None].expand_as(terms), terms)

@@ -16,10 +16,11 @@ from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForPreTraining
 from typer.testing import CliRunner
 
+from nuvit_hf import workflows
 from nuvit_hf.cli.main import app
 from nuvit_hf.io import InputError
 from nuvit_hf.report import explorer
-from nuvit_hf.workflows import analyze, reconstruct, reconstruction, reconstruction_results, select
+from nuvit_hf.workflows import analyze, reconstruct, reconstruction_results, select
 from nuvit_hf.workflows.run_particles import run_particles
 
 RECIPE = {
@@ -166,7 +167,7 @@ def rigid(project, tmp_path_factory):
     subset, recipe = star.with_name("subset.star"), RECIPE | {"training": {"epochs": 1, "batch_size": 64}}
     select(star, subset, indices=np.arange(100, 600))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reconstruction, "analyze", lambda run: 1 / 0)
+        patch.setattr(workflows, "analyze", lambda run: 1 / 0)
         with pytest.raises(InputError, match="are saved in .* nuvit analyze"):
             reconstruct(subset, out, recipe, indices=np.arange(100, 600, 2))
         patch.undo()

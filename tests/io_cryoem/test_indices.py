@@ -82,7 +82,7 @@ def test_bad_indices(source, message):
         ("grouped.txt", b"7\n1,200\n", "line 2.*thousands"),
         ("range.txt", b"1-5\n7\n", "line 1: '1-5' is not a number"),
         ("empty.txt", b"", "no particles"),
-        ("text.npy", b"1\n2\n3\n4\n5\n", "cannot be read as indices"),
+        ("text.npy", b"1\n2\n3\n4\n5\n", "cannot be read as a NumPy array"),
         ("poses.pkl", pickle.dumps((np.eye(3), np.eye(3))), "other than one array"),
         ("code.pkl", pickle.dumps(os.getcwd), "could run code"),
     ],

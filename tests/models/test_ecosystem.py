@@ -100,7 +100,7 @@ def test_the_whole_model_compiles_and_exports_as_one_graph(build, token_kind, pi
     model, processor = build(token_kind=token_kind, num_channels=3, num_hidden_layers=1, max_frequency=0.93)
     model.config.symmetric_labels = list(model.config.label2id)
     images, spectra = torch.randn(2, 3, 16, 16), processor(pictures, return_tensors="pt")
-    exported = torch.export.export(model, (images,), dynamic_shapes=({0: torch.export.Dim("batch")},)).module()
+    exported = torch.export.export(model, (images,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)).module()
     compiled = torch.compile(model, fullgraph=True, backend="eager", dynamic=False)
     assert_close(compiled(images).logits, model(images).logits, atol=1e-4, rtol=0)
     assert_close(compiled(**spectra).logits, model(**spectra).logits)
