@@ -8,10 +8,11 @@ import reconstructions
 import results_page
 import study_data
 from run import Runner
-from study import NAMES, Claim, Study, read_rows
+from study import NAMES, RESULTS, Claim, Study, read_rows
 
 from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.loading import load_splits
+from nuvit_hf.io import InputError
 from nuvit_hf.workflows import simulate_lattices
 
 SECONDS_EACH, BEST_RATES = {"mlp": 2e-4, "paper": 3e-3}, {"mlp": 0.001, "paper": 0.054}
@@ -19,7 +20,8 @@ SECONDS_EACH, BEST_RATES = {"mlp": 2e-4, "paper": 3e-3}, {"mlp": 0.001, "paper":
 
 def made_up(job, data, folder, cache, settings, encoder, examples, is_final, other_grids):
     name, rate = "mlp" if encoder.title == "MLP" else "paper", settings["training"]["learning_rate"]
-    folder.mkdir(parents=True)
+    if rate > 0.1:
+        raise InputError("The loss diverged")
     score = 0.9 - abs(np.log(rate / BEST_RATES[name])) / 10
     return {"core_seconds": 0.8 + examples * SECONDS_EACH[name], "validation_accuracy": score}
 
@@ -51,6 +53,9 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         0.00033,
         0.003,
     ]
+    study.encoders["mlp"].recipe["model"]["hidden_size"] = 8
+    with pytest.raises(InputError, match="other settings"):
+        attempt(last=None)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +65,8 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         ([0.5], [0.6], {}, "Did not hold"),
         ([0.51], [0.5], {}, "Too close to call without 3 seeds"),
         ([0.51, 0.512, 0.511], [0.5] * 3, {}, "Held"),
-        ([0.52, 0.49, 0.5], [0.5] * 3, {}, "Did not hold: no difference"),
+        ([0.52, 0.49, 0.5], [0.5] * 3, {}, "Did not hold: no clear difference"),
+        ([0.6, 0.45, 0.53], [0.5] * 3, {}, "Did not hold: no clear difference"),
         ([0.52, 0.49, 0.5], [0.5] * 3, {"expects": "same"}, "Held"),
         ([0.6], [0.5], {"expects": "same"}, "Did not hold"),
         ([0.55], [0.5], {"gain": 0.25}, "Held in sign, but smaller"),
@@ -76,8 +82,9 @@ def test_a_claim_is_judged_against_its_strongest_rival(ours, theirs, options, ex
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_claim_names_planned_runs(name):
+def test_every_row_and_claim_belongs_to_planned_runs(name):
     study = Study.named(name)
+    Runner(study, RESULTS, RESULTS, RESULTS / f"{name}.csv")  # refuses rows of other settings
     planned = {(run.data, ", ".join(filter(None, [run.encoder, run.case.variant]))) for run in study.runs()}
     assert {(data, x) for claim in study.claims for data in claim.data for x in (claim.first, *claim.others)} <= planned
 
@@ -107,7 +114,7 @@ def test_no_fold_is_in_two_splits(shared_data, tmp_path):
     assert folds == {"test": {"1"}, "validation": {"5"}, "train": {"2", "3", "4"}}
 
 
-def test_backprojection_by_true_label_beats_the_consensus(shared_data, tmp_path):
+def test_the_particle_studies_references_are_far_above_their_floors(shared_data, tmp_path):
     options = {"preset": "hinge", "states": 2, "box_size": 16, "snr": 1}
     data = study_data.particles(shared_data, tmp_path / "data", "1hzh.pdb.gz", 600, 40, **options)
     study = Study.named("cryoem_reconstruction")
@@ -115,4 +122,5 @@ def test_backprojection_by_true_label_beats_the_consensus(shared_data, tmp_path)
         "model": {"image_size": 16}
     }
     row = reconstructions.train(data, tmp_path / "run", settings, 256, True)
+    assert classifiers.ceiling(data)["test_accuracy"] > 0.9
     assert row["uses_poses"] and reconstructions.ceiling(data)["train_fsc_auc"] > row["train_consensus_fsc_auc"]

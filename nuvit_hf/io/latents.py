@@ -8,24 +8,32 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.io.label_tables import read_table
 from nuvit_hf.io.reading import read_array, read_text
 
-_NUMBERS_FIRST = re.compile(r"(?i)\W*(\d|nan\b|inf\b)")
+_HAS_VALUES = re.compile(r"(?i)^\W*(\d|nan\b|inf\b)|\d[.,]\d")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")  # but not a spreadsheet's error
+_NAMES_COLUMNS = re.compile(r'(?im)(^|[,;\t|]) *"?z1"? *([,;\t|]|\r?$)')
 
 
-def _read_file(path: Path, width: int) -> NDArray[np.floating]:
-    """Read an array, or the rows below any headings. A comma separates values only if nothing else does."""
+def _read_file(path: Path, width: int) -> ArrayLike:
+    """Read an array, a table's columns z1, z2 and so on, or the rows below any headings."""
     if path.suffix.lower() == ".npy":
         return read_array(path)
-    lines = [line.partition("#")[0] for line in read_text(path).replace('"', "").replace("−", "-").splitlines()]
-    rows = "\n".join(dropwhile(lambda line: not _NUMBERS_FIRST.match(line), lines))
-    has_decimal_commas = "." not in rows and (width == 1 or bool(re.search(r"\d[;\t |]+[-+\d]", rows)))
-    cells = [
-        re.findall(r"[^\s;|,]+", row) for row in (rows.replace(",", ".") if has_decimal_commas else rows).split("\n")
-    ]
-    if len(lengths := set(map(len, cells)) - {0}) > 1:
+    if _NAMES_COLUMNS.search(text := read_text(path).replace("−", "-")):
+        table = read_table(path, ["z1"]).filter(regex=r"^[zZ]\d+$")
+        table = table[sorted(table, key=lambda name: int(name[1:]))]
+        return table.map(lambda cell: cell.replace("−", "-").replace(",", ".")).to_numpy()
+    lines = _COMMENT.sub("", text.replace('"', "")).splitlines()
+    rows = "\n".join(dropwhile(lambda line: not _HAS_VALUES.search(line), lines))
+    if "." not in rows and (width == 1 or re.search(r"\d[;\t |]+[-+\d]", rows)):  # a comma separates nothing here
+        rows = rows.replace(",", ".")
+    cells = [found for row in rows.split("\n") if (found := re.findall(r"[^\s;|,]+", row))]
+    if len(lengths := set(map(len, cells))) > 1:
         raise ValueError(f"its rows have from {min(lengths)} to {max(lengths)} values")
-    return np.array([row for row in cells if row], np.float32)
+    if "." in rows and width > 1 and re.match("[,\t]".join(map(str, range(width))) + "\n", rows):
+        raise ValueError("its first row, 0, 1, ..., may be pandas' heading: remove it, or write it with decimals")
+    return cells
 
 
 def read_latents(source: str | Path | ArrayLike, width: int) -> NDArray[np.float32]:

@@ -68,7 +68,7 @@ class NUViTConfig(PreTrainedConfig):
         position_bandwidth: σ of the random Fourier features, in cycles per half of the grid or image.
         pooling: Read out the CLS token ("cls"), or do without one and average the tokens ("mean").
         symmetric_labels: Classes that a left-right mirror leaves as they are. While all of a classifier's labels are
-            among them, it averages its logits over an image and its mirror image, except in training.
+            among them, it averages its logits over an image and its mirror image. `model.train()` clears them.
         nufft_backend: "auto" or "torchkbnufft".
         latent_size, decoder_size, num_decoder_layers: For reconstruction, the latent's length and the decoder's shape.
         decoder_kind: "grid", which weights the volumes, or "coordinates", the paper's network over frequencies.

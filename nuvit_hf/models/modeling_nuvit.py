@@ -143,6 +143,12 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
         self.classifier = nn.Linear(config.hidden_size, config.num_labels) if config.num_labels else nn.Identity()
         self.post_init()
 
+    def train(self, mode: bool = True) -> "NUViTForImageClassification":
+        """Training may give the labels new meanings under their old names, so it ends any averaging over a mirror."""
+        if mode:
+            self.config.symmetric_labels = None
+        return super().train(mode)
+
     @can_return_tuple
     def forward(
         self,

@@ -109,7 +109,9 @@ class ClassifierFitting:
         arrays = self.arrays[names[0]] if len(names) == 1 else self._joined(names)
         validation = BatchedArrays(self.arrays["validation"], np.arange(len(self.splits["validation"]))[:watched])
         train_set = BatchedArrays(arrays, augment=augment, seed=recipe.seed)
-        return fit(self.model, train_set, validation, recipe, folder, score)
+        history, classes = fit(self.model, train_set, validation, recipe, folder, score), self.splits["train"].classes
+        self.model.config.symmetric_labels = list(classes) if recipe.augmentation.average_flips else None
+        return history
 
     def logits(self, name: str) -> NDArray[np.float32]:
         """Return a split's `(N, classes)` logits."""

@@ -15,6 +15,9 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
         from nuvit_hf.io.items import read_item  # this module loads with every pipeline; the decoders need not
 
         image = read_item(Path(image), self.image_processor.full_turn) if isinstance(image, str | Path) else image
+        if self.image_processor.grid != self.model.config.grid:  # another resolution, or a mismatch for it to report
+            inputs = self.image_processor(image, return_tensors="pt")
+            return BatchFeature({"slice_counts": torch.ones(1, dtype=torch.int64), **inputs})
         # The model transforms a whole batch in a fraction of the time that the processor takes for each image alone.
         slices = self.image_processor.normalize_images(self.image_processor.prepare_slices(image))
         return BatchFeature({"pixel_values": slices, "slice_counts": torch.tensor([len(slices)])})

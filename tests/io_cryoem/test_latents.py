@@ -12,7 +12,7 @@ SPELLINGS = [(" ", "."), ("\t", "."), (",", "."), (", ", "."), (";", "."), (";",
 @given(
     shape=st.tuples(st.integers(1, 4), st.integers(1, 4)),
     spelling=st.sampled_from(SPELLINGS),
-    top=st.sampled_from(["", "z1,z2\n", "# 2 states\n", "Latents for figure 3\n\nz 1;z 2\n"]),
+    top=st.sampled_from(["", "a,b\n", "# 2 states\n", "Latents for figure 3\n\nz 1;z 2\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     newline=st.sampled_from(["\n", "\r\n"]),
 )
@@ -29,6 +29,9 @@ def test_latents_as_people_save_them(tmp_path_factory, shape, spelling, top, enc
         ("1 2\n3\n", "from 1 to 2 values"),
         ("1,2,3\n", "rows of 2"),
         ("1 x\n", "'x'"),
+        ("n/a,0.5\n1,2\n", "n/a"),
+        ("0,1\n0.5,2\n", "heading"),
+        ("#REF!,0.5\n1,2\n", "REF"),
         ("nan 1\n", "row 1"),
         ("", "shape"),
     ],
@@ -37,3 +40,9 @@ def test_bad_latents_name_their_cause(tmp_path, text, cause):
     (tmp_path / "z.txt").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_latents(tmp_path / "z.txt", 2)
+
+
+@pytest.mark.parametrize("text", ["cluster;z2;Z1\nbig;-1,5;0,25\n", "#0 1\n0.25 -1.5  # open\n"])
+def test_a_heading_says_which_columns_to_read_and_is_no_latent(tmp_path, text):
+    (tmp_path / "z.csv").write_text(text)
+    assert read_latents(tmp_path / "z.csv", 2).tolist() == [[0.25, -1.5]]

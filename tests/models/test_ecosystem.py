@@ -50,6 +50,14 @@ def test_pipelines_give_the_models_probabilities(saved, task, pictures, tmp_path
     np.testing.assert_allclose(scores, expected, atol=1e-5)
 
 
+def test_our_pipeline_follows_a_processor_with_a_finer_grid(saved, pictures):
+    model, processor, folder = saved()
+    processor.num_shells = 32
+    expected = model(**processor(pictures[0], return_tensors="pt")).logits.softmax(1).max().item()
+    answers = pipeline("nuvit-classification", str(folder), image_processor=processor)(Image.fromarray(pictures[0]))
+    assert answers[0]["score"] == pytest.approx(expected, abs=1e-5)
+
+
 def test_16_bit_files_are_never_clipped_silently(saved, tmp_path):
     model, processor, folder = saved(value_scale="as_stored")
     array = np.random.default_rng(0).integers(300, 4000, (16, 16), np.uint16)
@@ -78,7 +86,7 @@ def test_symmetric_classes_are_averaged_over_a_mirror_and_new_ones_are_not(saved
     assert (alone - expected).abs().max() > 0.01
     for logits in (model(**inputs).logits, model(images).logits):
         assert_close(logits, expected, atol=2e-3, rtol=0)
-    assert_close(model.train()(**inputs).logits, alone)
+    assert_close(model.train().eval()(**inputs).logits, alone)
     renamed = AutoModelForImageClassification.from_pretrained(folder, id2label=dict(enumerate("bdq")))
     assert_close(renamed(**inputs).logits, alone)
 

@@ -1,4 +1,4 @@
-# The first stage of model_cards/nuvit-cifar10. Its card notes one departure from it.
+# The first stage of model_cards/nuvit-cifar10. The card notes one departure from it.
 data:
   validation_fraction: 0.02
 model:

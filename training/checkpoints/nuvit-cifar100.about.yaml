@@ -4,11 +4,13 @@ summary: Sorts small photographs, seen in gray, into the 100 classes of CIFAR-10
 use: A first model to try NUViT with, and a start for fine-tuning on small pictures (`nuvit train --from`).
 limits: |
   It sees every picture at 32 × 32 and without colour, and expects one object that fills it.
+  Fine-tuning turns off the averaging over a mirror image.
   The scores are from one seed. They cannot be set beside the paper's, whose model and input are far larger.
 data: |
   CIFAR-100, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton, converted to gray by Pillow. Of its 50,000 training
-  images, 1,000 were held out for validation. The test split played no part in choosing the recipe.
+  images, 1,000 were held out for validation. The recipes were chosen without the test split, but it was scored
+  after each of the two stages.
   Ten images occur in both of its splits.
 
-  One departure from the recipe below: the first 3,050 steps took the learning rates of a run of 32 epochs, which are
+  The first stage departed from its recipe below: the first 3,050 steps took the learning rates of a run of 32 epochs, which are
   up to 30% higher. The rest followed it.

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class SmallResNet(ResNetForImageClassification):
 def _splits(data: Path) -> Splits:
     if (data / "test" / "truth").is_dir():
         splits = {name: load_splits(data / name, ColumnChoice())["train"] for name in ("train", "test")}
+        splits["test"] = replace(splits["test"], groups=None)  # each project numbers its particles from 0
     else:
         splits = load_splits(data, ColumnChoice())
     return training_splits(splits, str(data), None, seed=0)
@@ -67,7 +69,7 @@ def train(
 ) -> Row:
     """Train on this many `examples`, resuming from `folder`. Only a final run sees the test split.
 
-    Decoded inputs are shared through `cache`. Slice tokens learn their volumes there, which counts as compute.
+    Decoded inputs are shared through `cache`. Slice tokens' volumes and features are too, and count as compute.
     """
     splits = _splits(data)
     # Every key is set, since the defaults depend on the encoder.

@@ -4,6 +4,7 @@ setup: |
   test on. They stand in for CryoBench's Tomotwin-100, IgG-1D and IgG-RL, at box 128 or more; our 100 complexes are smaller
   and more alike than Tomotwin's. Chance is 1%. Rows marked † use each particle's pose and CTF, which the paper's encoders
   do not. The others get shifts of 2 pixels, quarter turns and flips.
+learned_above: 0.015
 seconds: 150
 recipe:
   augmentation: {shift: 0.04, turn: true}

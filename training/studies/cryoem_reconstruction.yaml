@@ -18,8 +18,7 @@ encoders:
   mlp:
     title: MLP
     recipe:
-      model: {token_kind: pixels, patch_size: 32, hidden_size: 256, pooling: mean}
-      training: {optimizer: adamw, learning_rate: 0.003}
+      model: {token_kind: pixels, patch_size: 32, hidden_size: 128, pooling: mean}
   cartesian_vit:
     title: ViT on the Cartesian spectrum
     recipe:

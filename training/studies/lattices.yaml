@@ -4,6 +4,7 @@ setup: |
   of each and no augmentation. Orientation and spacing are random. The paper trains NUViT-S for 100 epochs; here the
   transformers have 2 layers, of width 96 or, by default, 64. Chance is 25%, and the row that sees only an image's mean
   value checks that density does not tell the classes apart.
+learned_above: 0.3
 seconds: 150
 recipe:
   augmentation: {}
@@ -44,6 +45,6 @@ tables:
   test_accuracy: Test accuracy
   train_accuracy: Training accuracy
 claims:
-  - {text: NUViT generalises far better than the MLP and the pixel ViT, data: [disorder_30], first: paper, others: [mlp, pixel_vit]}
+  - {text: NUViT generalises far better than the MLP and the pixel ViT, data: [disorder_30], first: paper, others: [mlp, pixel_vit], gain: 0.2}
   - {text: And than the Cartesian ViT, data: [disorder_30], first: paper, others: [cartesian_vit]}
   - {text: "Ours: the default NUViT beats every baseline", data: [disorder_30], first: best, others: [mlp, cartesian_vit, pixel_vit]}

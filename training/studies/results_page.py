@@ -85,16 +85,16 @@ def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
         scores[name] = own.set_index(["data", "seed"])[column]
     ours, rival = scores[claim.first], max((scores[name] for name in claim.others), key=pd.Series.mean)
     gaps = (ours - rival).dropna()
+    if claim.data not in study.averages.values():  # only folds are repeats, beside seeds
+        gaps = gaps.groupby("seed").mean()
     gap, evidence = gaps.mean(), f"{_number(ours.mean(), column)} against {_number(rival.mean(), column)}"
-    if abs(gap) < margin:
-        if claim.gain:
-            return "Did not hold", evidence
-        if len(gaps) < ENOUGH_REPEATS:
-            return f"Too close to call without {ENOUGH_REPEATS} seeds", evidence
-        if claim.expects == "same" or abs(gap) <= 2 * gaps.sem():
-            return "Held" if claim.expects == "same" else "Did not hold: no difference", evidence
-    if claim.expects == "same" or gap < 0:
-        return "Did not hold", evidence
+    if len(gaps) < ENOUGH_REPEATS and abs(gap) < margin and not claim.gain:
+        return f"Too close to call without {ENOUGH_REPEATS} seeds", evidence
+    differs = abs(gap) >= margin if len(gaps) < ENOUGH_REPEATS else abs(gap) > 2 * gaps.sem()
+    if claim.expects == "same":
+        return "Did not hold" if differs and abs(gap) >= margin else "Held", evidence
+    if not differs or gap < 0:
+        return "Did not hold" if differs else "Did not hold: no clear difference", evidence
     return "Held" if gap >= claim.gain / 2 else "Held in sign, but smaller", evidence
 
 

@@ -2,12 +2,13 @@
 
     python training/studies/run.py NAME SOURCES [--data NAME ...] [--encoders NAME ...] [--variants NAME ...]
 
-SOURCES is a folder with cifar10/, cifar100_gray/ and brain_tumour/ as parquet files, and structures/; see
-docs/results.md. Data and checkpoints go to runs/studies. Short runs that time an encoder and choose its learning rate
-go to training/results/search/NAME.csv.
+SOURCES is a folder with the data that docs/results.md lists. The variant "none" is the plain encoder. Simulated data
+and checkpoints go to runs/studies, and the short runs that time an encoder and choose its learning rate to
+training/results/search/NAME.csv.
 """
 
 import argparse
+import gc
 import multiprocessing
 import resource
 import shutil
@@ -22,6 +23,7 @@ import numpy as np
 import reconstructions
 import study_data
 import torch
+from filelock import FileLock, Timeout
 from study import HERE, NAMES, RESULTS, Row, Run, Study, add_row, read_rows
 
 from nuvit_hf.io import InputError
@@ -30,10 +32,16 @@ from nuvit_hf.train.hardware import describe_hardware
 TIMING_SHARE, PROBE_SHARE = 0.03, 0.2  # of a run's seconds
 RATE_STEP, MOST_RATES = 3, 5
 _FIRST_TIMED_STEPS = 10
+_PRELOADED = [
+    *(f"nuvit_hf.workflows.{name}" for name in ("training", "reconstruction", "evaluation", "reconstruction_scores")),
+    "nuvit_hf.data.tables",
+    "transformers.models.resnet.modeling_resnet",
+]
 
 
 def _measured(job: Callable[..., Row], *arguments: Any) -> Row:
     torch.set_num_threads(1)
+    gc.freeze()  # collecting would copy the pages that are shared with the server
     row = job(*arguments)
     return row | {
         "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
@@ -44,7 +52,7 @@ def _measured(job: Callable[..., Row], *arguments: Any) -> Row:
 def in_new_process(job: Callable[..., Row], *arguments: Any) -> Row:
     """Run a job with a peak of memory of its own. The libraries are imported once for all."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["classifiers", "reconstructions", "nuvit_hf.workflows.reconstruction"])
+    context.set_forkserver_preload(_PRELOADED)
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_measured, job, *arguments).result()
 
@@ -63,14 +71,26 @@ class Runner:
     def search(self) -> Path:
         return self.results.parent / "search" / self.results.name
 
+    def __post_init__(self) -> None:
+        planned = [self._key(run) for run in self.study.runs()]
+        for path in (self.results, self.search):
+            for row in read_rows(path):
+                if {name: row[name] for name in planned[0]} not in planned:
+                    raise InputError(
+                        f"{path} has a row of {row['encoder']} on {row['data']} from other settings than the study's. "
+                        "Restore them, or remove such rows and that study's folder in runs/studies."
+                    )
+
+    def _key(self, run: Run) -> Row:
+        return _names(run) | {"settings": self.study.fingerprint(run)}
+
     def finish(self, run: Run) -> None:
         """Make a run, and any short runs that it depends on, unless its row is there."""
-        if any(_key(run).items() <= row.items() for row in read_rows(self.results)):
+        if any(self._key(run).items() <= row.items() for row in read_rows(self.results)):
             return
-        self.work.mkdir(parents=True, exist_ok=True)
         if self.study.encoders[run.encoder].network == "ceiling":
             task = classifiers if self.study.task == "classification" else reconstructions
-            add_row(self.results, _key(run) | self.execute(task.ceiling, self._data(run)), self.work / "lock")
+            add_row(self.results, self._key(run) | self.execute(task.ceiling, self._data(run)))
         else:
             rate = self._best_rate(run)
             self._train(run, "final", rate, self._examples(run, 1, ("timing", "probe")))
@@ -80,20 +100,22 @@ class Runner:
         return getattr(study_data, data.maker)(self.sources, self.work / "data" / run.data, **data.options)
 
     def _train(self, run: Run, stage: str, rate: float, examples: int) -> Row:
-        row = _key(run) | {"learning_rate": rate, "examples_seen": examples}
+        row = self._key(run) | {"learning_rate": rate, "examples_seen": examples}
         folder, is_final = self.work / "runs" / "-".join(map(str, [stage, *row.values()])), stage == "final"
         settings, data = self.study.settings(run, learning_rate=rate), self._data(run)
         print(f"Starting {folder.name}", flush=True)
-        if self.study.task == "classification":
-            cache, encoder = self.work / "inputs" / run.data, self.study.encoders[run.encoder]
-            arguments = (data, folder, cache, settings, encoder, examples, is_final, self.study.other_grids)
-            row |= self.execute(classifiers.train, *arguments)
-        else:
-            row |= self.execute(reconstructions.train, data, folder, settings, examples, is_final)
-        add_row(
-            self.results if is_final else self.search, row if is_final else {"stage": stage} | row, self.work / "lock"
-        )
-        shutil.rmtree(folder)
+        try:
+            if self.study.task == "classification":
+                cache, encoder = self.work / "inputs" / run.data, self.study.encoders[run.encoder]
+                arguments = (data, folder, cache, settings, encoder, examples, is_final, self.study.other_grids)
+                row |= self.execute(classifiers.train, *arguments)
+            else:
+                row |= self.execute(reconstructions.train, data, folder, settings, examples, is_final)
+        except InputError as error:
+            if stage != "probe" or "diverged" not in str(error):
+                raise
+        add_row(self.results if is_final else self.search, row if is_final else {"stage": stage} | row)
+        shutil.rmtree(folder, ignore_errors=True)
         return row
 
     def _short_runs(self, run: Run, *stages: str) -> list[Row]:
@@ -102,17 +124,19 @@ class Runner:
 
     def _examples(self, run: Run, share: float, stages: tuple[str, ...]) -> int:
         """Return how many examples take this share of the run's seconds, by a line through the short runs' times."""
-        seconds = run.case.seconds or self.study.encoders[run.encoder].seconds or self.study.seconds
+        seconds = self.study.seconds_of(run)
         schedule = self.study.settings(run)["training"]
         batch = schedule["batch_size"]
         while len(rows := self._short_runs(run, "timing")) < 2 or _step_seconds(rows[-1]) < TIMING_SHARE * seconds:
             growth = np.clip(2 * TIMING_SHARE * seconds / max(_step_seconds(rows[-1]), 0.1), 3, 30) if rows else 0
             examples = round(growth * rows[-1]["examples_seen"]) if rows else _FIRST_TIMED_STEPS * batch
             self._train(run, "timing", schedule["learning_rate"], examples)
-        rows = self._short_runs(run, *stages)
+        rows = [row for row in self._short_runs(run, *stages) if "core_seconds" in row]  # unless it diverged
         each, fixed = np.polyfit([row["examples_seen"] for row in rows], list(map(_step_seconds, rows)), 1)
         allowed = share * (seconds - rows[-1].get("preparation_seconds", 0))
-        return batch * max(1, round((allowed - fixed) / each / batch))
+        if (steps := round((allowed - fixed) / each / batch)) < 1:
+            raise InputError(f"{run.encoder} has no time left for a step. Give the study less data or more seconds.")
+        return batch * steps
 
     def _best_rate(self, run: Run) -> float:
         """Try the encoder's own rate and its neighbours on its first data, and go on while the best is at an end."""
@@ -121,8 +145,13 @@ class Runner:
         column = "validation_accuracy" if self.study.task == "classification" else "validation_elbo"
         while True:
             rows = self._short_runs(first, "probe")
-            scores = {round(np.log(row["learning_rate"] / middle) / np.log(RATE_STEP)): row[column] for row in rows}
+            scores = {
+                round(np.log(row["learning_rate"] / middle) / np.log(RATE_STEP)): row.get(column, -np.inf)
+                for row in rows
+            }
             best = max(scores, key=scores.__getitem__, default=0)
+            if scores and scores[best] < (self.study.learned_above or -np.inf):
+                best = 0
             untried = [step for step in (0, -1, 1, best - 1, best + 1) if step not in scores]
             step = untried[0] if untried and len(scores) < MOST_RATES else None
             rate = float(f"{middle * float(RATE_STEP) ** (best if step is None else step):.2g}")
@@ -131,7 +160,7 @@ class Runner:
             self._train(first, "probe", rate, self._examples(first, PROBE_SHARE, ("timing",)))
 
 
-def _key(run: Run) -> Row:
+def _names(run: Run) -> Row:
     return {"data": run.data, "encoder": run.encoder, "variant": run.case.variant, "seed": run.seed}
 
 
@@ -147,15 +176,19 @@ def main() -> None:
         parser.add_argument(option, nargs="+", help="only these")
     options = parser.parse_args()
     study, work = Study.named(options.name), HERE.parents[1] / "runs" / "studies" / options.name
-    runner = Runner(study, options.sources, work, RESULTS / f"{options.name}.csv")
     runs = list(study.runs())
-    for column, wanted in (("data", options.data), ("encoder", options.encoders), ("variant", options.variants)):
-        if unknown := set(wanted or ()) - {_key(run)[column] for run in study.runs()}:
+    variants = options.variants and ["" if name == "none" else name for name in options.variants]
+    for column, wanted in (("data", options.data), ("encoder", options.encoders), ("variant", variants)):
+        if unknown := set(wanted or ()) - {_names(run)[column] for run in study.runs()}:
             parser.error(f"{options.name} has no {column} {min(unknown)}. See {HERE / options.name}.yaml.")
-        runs = [run for run in runs if wanted is None or _key(run)[column] in wanted]
+        runs = [run for run in runs if wanted is None or _names(run)[column] in wanted]
     try:
-        for run in runs:
-            runner.finish(run)
+        with FileLock(work / "lock", blocking=False):
+            runner = Runner(study, options.sources, work, RESULTS / f"{options.name}.csv")
+            for run in runs:
+                runner.finish(run)
+    except Timeout:
+        parser.exit(1, f"Error: {options.name} is already running. Wait for it, or start another study.\n")
     except InputError as error:
         parser.exit(1, f"Error: {error}\n")
 

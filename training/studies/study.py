@@ -1,11 +1,12 @@
 """A study as its YAML file describes it, and the rows that its runs leave."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
-from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
 from nuvit_hf.io.atomic import atomic_path
@@ -76,7 +77,8 @@ class Run(NamedTuple):
 class Study(_Strict):
     """`score` names the columns that decide, and a gap in them below `margin` needs three seeds.
 
-    `seconds` are a run's core-seconds. `tables` are titles by column, and `averages` are groups of data sets by title.
+    Trials that all score below `learned_above` are at chance, and choose no learning rate. `seconds` are a run's
+    core-seconds. `tables` are titles by column, and `averages` are sets of folds by title.
     """
 
     title: str
@@ -84,6 +86,7 @@ class Study(_Strict):
     task: Literal["classification", "reconstruction"] = "classification"
     score: str = "accuracy"
     margin: float = 0.02
+    learned_above: float | None = None
     seconds: float
     recipe: Sections
     encoders: dict[str, Encoder]
@@ -112,16 +115,29 @@ class Study(_Strict):
             merged |= {name: merged.get(name, {}) | section for name, section in layer.items()}
         return {"seed": run.seed, **merged}
 
+    def seconds_of(self, run: Run) -> float:
+        return run.case.seconds or self.encoders[run.encoder].seconds or self.seconds
+
+    def fingerprint(self, run: Run) -> str:
+        """Identify all in this file that bears on a run's result."""
+        parts = [
+            self.settings(run),
+            self.seconds_of(run),
+            self.encoders[run.encoder].widths,
+            self.data[run.data].options,
+        ]
+        return "s" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:7]
+
 
 def read_rows(path: Path) -> list[Row]:
     """Return a results file's rows, each without its blank cells, or none if there is no file yet."""
-    rows = pd.read_csv(path).to_dict("records") if path.exists() else []
-    return [{"variant": ""} | {name: value for name, value in row.items() if pd.notna(value)} for row in rows]
+    rows = pd.read_csv(path, dtype={"variant": str}).fillna({"variant": ""}).to_dict("records") if path.exists() else []
+    return [{name: value for name, value in row.items() if pd.notna(value)} for row in rows]
 
 
-def add_row(path: Path, row: Row, lock: Path) -> None:
+def add_row(path: Path, row: Row) -> None:
     """Add a row and any new columns, atomically."""
-    with FileLock(lock), atomic_path(path) as staged:
+    with atomic_path(path) as staged:
         pd.DataFrame([*read_rows(path), row], dtype=object).map(_cell).to_csv(staged, index=False, lineterminator="\n")
 
 
