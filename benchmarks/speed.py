@@ -101,8 +101,8 @@ def measure(size: str, structure: Path, only: str) -> Iterator[dict[str, object]
             for name, count, arguments in jobs(SIZES[size]):
                 cost = run_measured([sys.executable, HERE / "timed_call.py", *arguments.split()])
                 call = float(Path("call_seconds").read_text())
+                Path("call_seconds").unlink()
                 row = {"job": f"{name}, {size}", "count": count, **cost, "call_seconds": call}
-                print(row, flush=True)
                 yield row | {"call_ms_each": 1000 * call / count}
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from nuvit_hf import workflows
 from nuvit_hf.simulate.particle_settings import FAB_ARM, FAB_HINGE, FAB_LINKER, FAB_STATES, Preset
 from nuvit_hf.simulate.particle_settings import ParticleSettings as Defaults
 
@@ -39,9 +40,7 @@ def particles(
     junk_structure: Annotated[Path | None, Option(help="Another protein, for a third of the junk.")] = None,
 ) -> None:
     """Simulate cryo-EM particles, and write them as a RELION project with the true volumes."""
-    from nuvit_hf.workflows import simulate_particles
-
-    star = simulate_particles(
+    star = workflows.simulate_particles(
         structures,
         out,
         preset=preset,
