@@ -20,7 +20,7 @@ from nuvit_hf import workflows
 from nuvit_hf.cli.main import app
 from nuvit_hf.io import InputError
 from nuvit_hf.report import explorer
-from nuvit_hf.workflows import analyze, reconstruct, reconstruction_results, select
+from nuvit_hf.workflows import analyze, reconstruct, reconstruction, reconstruction_results, select
 from nuvit_hf.workflows.run_particles import run_particles
 
 RECIPE = {

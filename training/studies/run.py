@@ -99,7 +99,7 @@ class Runner:
         data = self.study.data[run.data]
         return getattr(study_data, data.maker)(self.sources, self.work / "data" / run.data, **data.options)
 
-    def _train(self, run: Run, stage: str, rate: float, examples: int) -> Row:
+    def _train(self, run: Run, stage: str, rate: float, examples: int) -> None:
         row = self._key(run) | {"learning_rate": rate, "examples_seen": examples}
         folder, is_final = self.work / "runs" / "-".join(map(str, [stage, *row.values()])), stage == "final"
         settings, data = self.study.settings(run, learning_rate=rate), self._data(run)
@@ -116,7 +116,6 @@ class Runner:
                 raise
         add_row(self.results if is_final else self.search, row if is_final else {"stage": stage} | row)
         shutil.rmtree(folder, ignore_errors=True)
-        return row
 
     def _short_runs(self, run: Run, *stages: str) -> list[Row]:
         wanted = {"encoder": run.encoder, "variant": run.case.variant}
