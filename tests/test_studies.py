@@ -8,7 +8,7 @@ import reconstructions
 import results_page
 import study_data
 from run import Runner
-from study import NAMES, RESULTS, Claim, Study, read_rows
+from study import NAMES, RESULTS, Claim, Study, read_rows, run_name
 
 from nuvit_hf.data.column_choice import ColumnChoice
 from nuvit_hf.data.loading import load_splits
@@ -23,7 +23,7 @@ def made_up(job, data, folder, cache, settings, encoder, examples, is_final, oth
     if rate > 0.1:
         raise InputError("The loss diverged")
     score = 0.9 - abs(np.log(rate / BEST_RATES[name])) / 10
-    return {"core_seconds": 0.8 + examples * SECONDS_EACH[name], "validation_accuracy": score}
+    return {"core_seconds": 0.8 + examples * SECONDS_EACH[name], "validation_accuracy": score, "hardware": "one CPU"}
 
 
 def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_path):
@@ -53,6 +53,10 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         0.00033,
         0.003,
     ]
+    runner = Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv")
+    runner.require_one_machine("one CPU")
+    with pytest.raises(InputError, match="begun on one CPU"):
+        runner.require_one_machine("a faster CPU")
     study.encoders["mlp"].recipe["model"]["hidden_size"] = 8
     with pytest.raises(InputError, match="other settings"):
         attempt(last=None)
@@ -71,22 +75,24 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         ([0.6], [0.5], {"expects": "same"}, "Did not hold"),
         ([0.55], [0.5], {"gain": 0.25}, "Held in sign, but smaller"),
         ([0.6], [], {}, "Not run yet"),
+        ([0.012], [0.01], {}, "Not testable: no encoder learned anything"),
     ],
 )
 def test_a_claim_is_judged_against_its_strongest_rival(ours, theirs, options, expected):
-    scores = {"a": ours, "weak": [0.1] * 3, "b": theirs}
+    scores = {"a": ours, "weak": [0.01] * 3, "b": theirs}
     rows = [(name, "x", seed, score) for name in scores for seed, score in enumerate(scores[name])]
     table = pd.DataFrame(rows, columns=["name", "data", "seed", "test_accuracy"])
     claim = Claim(text="", data=["x"], first="a", others=["weak", "b"], **options)
-    assert results_page.verdict(Study.named("cifar"), table, claim)[0] == expected
+    assert results_page.verdict(Study.named("cryoem_classification"), table, claim)[0] == expected
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_row_and_claim_belongs_to_planned_runs(name):
     study = Study.named(name)
     Runner(study, RESULTS, RESULTS, RESULTS / f"{name}.csv")  # refuses rows of other settings
-    planned = {(run.data, ", ".join(filter(None, [run.encoder, run.case.variant]))) for run in study.runs()}
+    planned = {(run.data, run_name(run.encoder, run.case.variant)) for run in study.runs()}
     assert {(data, x) for claim in study.claims for data in claim.data for x in (claim.first, *claim.others)} <= planned
+    assert {(data, x) for data, names in study.repeated.items() for x in names} <= planned
 
 
 def test_the_page_is_that_of_the_committed_rows():
@@ -97,7 +103,8 @@ def test_the_page_is_that_of_the_committed_rows():
 def test_only_a_final_run_scores_the_test_split(encoder, tmp_path):
     simulate_lattices(tmp_path / "data", train=6, test=2, size=32)
     study = Study.named("cifar")
-    settings = study.settings(next(run for run in study.runs() if run.encoder == encoder), batch_size=10)
+    run = next(run for run in study.runs() if run.encoder == encoder)
+    settings = study.settings(run, batch_size=10, precision="float32")
     probe, final = (
         classifiers.train(
             tmp_path / "data", tmp_path / str(x), tmp_path, settings, study.encoders[encoder], 20, x, True
@@ -118,7 +125,7 @@ def test_the_particle_studies_references_are_far_above_their_floors(shared_data,
     options = {"preset": "hinge", "states": 2, "box_size": 16, "snr": 1}
     data = study_data.particles(shared_data, tmp_path / "data", "1hzh.pdb.gz", 600, 40, **options)
     study = Study.named("cryoem_reconstruction")
-    settings = study.settings(next(run for run in study.runs() if run.encoder == "best")) | {
+    settings = study.settings(next(run for run in study.runs() if run.encoder == "best"), precision="float32") | {
         "model": {"image_size": 16}
     }
     row = reconstructions.train(data, tmp_path / "run", settings, 256, True)

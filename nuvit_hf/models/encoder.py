@@ -8,6 +8,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .configuration_nuvit import NUViTConfig
 
+_FEW_TOKENS = 200  # below this, a CPU's SDPA is up to 12 times slower to train in bfloat16 than eager attention
+
 
 def eager_attention(
     module: nn.Module,
@@ -39,7 +41,9 @@ class NUViTAttention(nn.Module):
             projection(tokens).unflatten(-1, (self.config.num_attention_heads, -1)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        implementation = "eager" if output_attentions else self.config._attn_implementation  # only eager has weights
+        is_faster = query.is_cpu and query.dtype == torch.bfloat16 and tokens.shape[1] < _FEW_TOKENS
+        # Only eager attention has weights.
+        implementation = "eager" if output_attentions or is_faster else self.config._attn_implementation
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention)
         dropout = self.config.attention_probs_dropout_prob if self.training else 0.0
         mixed, weights = attend(self, query, key, value, None, scaling=query.shape[-1] ** -0.5, dropout=dropout)

@@ -19,7 +19,8 @@ def describe_hardware(process_count: int = 1) -> str:
         return f"{process_count} × {describe_hardware()}"
     if best_device().type == "cuda":
         return torch.cuda.get_device_name()
-    processor = f"{torch.cpu.get_capabilities().get('cpu_name', 'a CPU')} on {torch.get_num_threads()} core(s)"
+    name = torch.cpu.get_capabilities().get("cpu_name", "a CPU")  # often the same for several generations
+    processor = f"{name} ({torch.backends.cpu.get_cpu_capability()}) on {torch.get_num_threads()} core(s)"
     return processor if best_device().type == "cpu" else best_device().type
 
 

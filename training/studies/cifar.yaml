@@ -4,12 +4,12 @@ setup: |
   The transformers have 2 layers of width 96, where the paper's has 12 of width 384 and trains for 100 epochs.
   "Enlarged" images are resized to 128² as the paper does. Its tokens then take a grid of 128 × 128 out to half of
   Nyquist, which is our reading of its R = 2, and the Cartesian ViT takes the whole spectrum.
-seconds: 300
+seconds: 120
 other_grids: true
 recipe:
   model: {num_channels: 1}
   augmentation: {shift: 0.0625, flip: true}
-  training: {batch_size: 128, learning_rate: 0.006, label_smoothing: 0.1}
+  training: {batch_size: 128, learning_rate: 0.006, label_smoothing: 0.1, precision: bfloat16}
 encoders:
   mlp:
     title: MLP

@@ -5,10 +5,10 @@ setup: |
   and more alike than Tomotwin's. Chance is 1%. Rows marked † use each particle's pose and CTF, which the paper's encoders
   do not. The others get shifts of 2 pixels, quarter turns and flips.
 learned_above: 0.015
-seconds: 150
+seconds: 60
 recipe:
   augmentation: {shift: 0.04, turn: true}
-  training: {batch_size: 128, learning_rate: 0.006}
+  training: {batch_size: 128, learning_rate: 0.006, precision: bfloat16}
 encoders:
   mlp:
     title: MLP

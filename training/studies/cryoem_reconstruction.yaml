@@ -9,11 +9,11 @@ setup: |
 task: reconstruction
 score: fsc_auc
 margin: 0.003
-seconds: 150
+seconds: 60
 recipe:
   data: {validation_fraction: 0.03, check_poses: false, many_species: false}
   model: {image_size: 32}
-  training: {batch_size: 128, learning_rate: 0.012}
+  training: {batch_size: 128, learning_rate: 0.012, precision: bfloat16}
 encoders:
   mlp:
     title: MLP
@@ -38,10 +38,11 @@ encoders:
     network: ceiling
 data:
   hinge: {title: Hinge, maker: particles, options: &hinge {structure: 1hzh.pdb.gz, preset: hinge, count: 20000, test_count: 2000, box_size: 32, snr: 0.1}}
+  hinge_1: {title: "Hinge, SNR 1", maker: particles, options: {<<: *hinge, snr: 1}}
   linker: {title: Linker, maker: particles, options: {<<: *hinge, preset: linker}}
   mixture: {title: Mixture, maker: particles, options: {<<: *hinge, structure: complexes, preset: mixture}}
 cases:
-  - data: [hinge, linker]
+  - data: [hinge_1, hinge, linker]
     encoders: [mlp, cartesian_vit, pixel_vit, paper, best, ceiling]
   - data: [mixture]
     encoders: [mlp, cartesian_vit, pixel_vit, paper, best, ceiling]
@@ -49,10 +50,10 @@ cases:
     recipe:
       model: {num_volumes: 56, latent_size: 20, decoder_size: 256}
       maps: {num_changes: 64}
-  - data: [hinge]
+  - data: [hinge_1]
     encoders: [mlp, cartesian_vit, pixel_vit, paper, best]
     variant: coordinate MLP
-    seconds: 900
+    seconds: 240
     recipe:
       model: {decoder_kind: coordinates, decoder_size: 128, num_decoder_layers: 3}
 tables:
@@ -65,13 +66,14 @@ tables:
   test_ami: AMI, on unseen particles
 claims:
   - {text: NUViT beats the MLP and the Cartesian ViT on a hinge's unseen particles, data: [hinge], first: paper, others: [mlp, cartesian_vit]}
+  - {text: And at SNR 1, data: [hinge_1], first: paper, others: [mlp, cartesian_vit]}
   - {text: And on a linker's, data: [linker], first: paper, others: [mlp, cartesian_vit]}
   - {text: And on a mixture's, data: [mixture], first: "paper, wide decoder", others: ["mlp, wide decoder", "cartesian_vit, wide decoder"]}
   - text: And with the paper's decoder
-    data: [hinge]
+    data: [hinge_1]
     first: paper, coordinate MLP
     others: ["mlp, coordinate MLP", "cartesian_vit, coordinate MLP"]
-  - {text: NUViT's latents follow the ring best, data: [hinge], first: paper, others: [mlp, cartesian_vit], column: test_trustworthiness}
+  - {text: NUViT's latents follow the ring best at SNR 1, data: [hinge_1], first: paper, others: [mlp, cartesian_vit], column: test_trustworthiness}
   - text: NUViT's latents cluster a mixture best
     data: [mixture]
     first: paper, wide decoder

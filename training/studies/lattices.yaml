@@ -5,14 +5,14 @@ setup: |
   transformers have 2 layers, of width 96 or, by default, 64. Chance is 25%, and the row that sees only an image's mean
   value checks that density does not tell the classes apart.
 learned_above: 0.3
-seconds: 150
+seconds: 60
 recipe:
   augmentation: {}
-  training: {batch_size: 64, learning_rate: 0.006, label_smoothing: 0.1}
+  training: {batch_size: 64, learning_rate: 0.006, label_smoothing: 0.1, precision: bfloat16}
 encoders:
   density:
     title: Density alone
-    seconds: 15
+    seconds: 10
     recipe:
       model: {token_kind: pixels, image_size: 1, patch_size: 1, hidden_size: 48}
   mlp:

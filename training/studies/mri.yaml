@@ -5,11 +5,11 @@ setup: |
   on three. The learning rates were chosen on fold 4, which is also one run's test fold. Undersampled runs test on fold 5,
   and both train and test on simulated Cartesian k-space of 128², from 4 coils with 1% noise. Every encoder gets its
   zero-filled image, since that is how NUViT reads k-space too.
-seconds: 150
+seconds: 60
 recipe:
   model: {image_size: 64}
   augmentation: {shift: 0.0625, tilt: 10, zoom: 0.1, flip: true, contrast: 0.2}
-  training: {batch_size: 64, learning_rate: 0.006, weight_decay: 0.2, label_smoothing: 0.1, class_balance: 1}
+  training: {batch_size: 64, learning_rate: 0.006, weight_decay: 0.2, label_smoothing: 0.1, class_balance: 1, precision: bfloat16}
 encoders:
   mlp:
     title: MLP

@@ -12,21 +12,18 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from study import HERE, NAMES, RESULTS, Claim, Study, read_rows
+from study import ENOUGH_REPEATS, HERE, NAMES, RESULTS, Claim, Study, read_rows, run_name
 
 from nuvit_hf.report.page import plot_style
 
 DOCS = HERE.parents[1] / "docs"
-ENOUGH_REPEATS = 3
 _COLOURS = {"best": "C0", "paper": "#8fbbda", "ceiling": "0.85"}
 
 
 def load_rows(path: Path) -> pd.DataFrame:
     """Return a study's rows, with a "name" as claims give it."""
     rows = pd.DataFrame(read_rows(path) or {"data": [], "encoder": [], "variant": [], "seed": []})
-    return rows.assign(
-        name=[", ".join(filter(None, pair)) for pair in zip(rows["encoder"], rows["variant"], strict=True)]
-    )
+    return rows.assign(name=list(map(run_name, rows["encoder"], rows["variant"])))
 
 
 def _number(value: float, column: str, sign: str = "") -> str:
@@ -73,6 +70,12 @@ def cost_table(study: Study, rows: pd.DataFrame) -> list[list[str]]:
     return table
 
 
+def _learned(study: Study, rows: pd.DataFrame) -> pd.Series:
+    if study.task == "reconstruction":
+        return rows["variability_found"].astype(bool)
+    return rows["test_accuracy"] >= (study.learned_above or 0)
+
+
 def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
     """Judge a claim against the strongest of its rivals. Return the verdict and the scores that it rests on."""
     column = claim.column or f"test_{study.score}"
@@ -88,6 +91,9 @@ def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
     if claim.data not in study.averages.values():  # only folds are repeats, beside seeds
         gaps = gaps.groupby("seed").mean()
     gap, evidence = gaps.mean(), f"{_number(ours.mean(), column)} against {_number(rival.mean(), column)}"
+    judged = rows[rows["name"].isin(scores) & rows["data"].isin(claim.data)]
+    if not _learned(study, judged).any():
+        return "Not testable: no encoder learned anything", evidence
     if len(gaps) < ENOUGH_REPEATS and abs(gap) < margin and not claim.gain:
         return f"Too close to call without {ENOUGH_REPEATS} seeds", evidence
     differs = abs(gap) >= margin if len(gaps) < ENOUGH_REPEATS else abs(gap) > 2 * gaps.sem()

@@ -81,6 +81,14 @@ class Runner:
                         "Restore them, or remove such rows and that study's folder in runs/studies."
                     )
 
+    def require_one_machine(self, hardware: str) -> None:
+        """Refuse to add to another machine's rows, whose seconds bought another amount of training."""
+        if others := {row.get("hardware", hardware) for row in read_rows(self.search)} - {hardware}:
+            raise InputError(
+                f"{self.results.name} was begun on {min(others)}, and this is {hardware}. To start again, remove "
+                f"{self.results}, {self.search} and that study's folder in runs/studies."
+            )
+
     def _key(self, run: Run) -> Row:
         return _names(run) | {"settings": self.study.fingerprint(run)}
 
@@ -174,6 +182,7 @@ def main() -> None:
     for option in ("--data", "--encoders", "--variants"):
         parser.add_argument(option, nargs="+", help="only these")
     options = parser.parse_args()
+    torch.set_num_threads(1)
     study, work = Study.named(options.name), HERE.parents[1] / "runs" / "studies" / options.name
     runs = list(study.runs())
     variants = options.variants and ["" if name == "none" else name for name in options.variants]
@@ -184,6 +193,7 @@ def main() -> None:
     try:
         with FileLock(work / "lock", blocking=False):
             runner = Runner(study, options.sources, work, RESULTS / f"{options.name}.csv")
+            runner.require_one_machine(describe_hardware())
             for run in runs:
                 runner.finish(run)
     except Timeout:

@@ -15,6 +15,7 @@ from nuvit_hf.train.settings_files import read_settings
 HERE = Path(__file__).parent
 RESULTS = HERE.parent / "results"
 NAMES = ("cifar", "lattices", "mri", "cryoem_classification", "cryoem_reconstruction")
+ENOUGH_REPEATS = 3
 Sections = dict[str, dict[str, Any]]  # part of a recipe
 Row = dict[str, Any]
 
@@ -49,7 +50,6 @@ class Case(_Strict):
     variant: str = ""
     recipe: Sections = {}
     seconds: float | None = None
-    seeds: int = 1
 
 
 class Claim(_Strict):
@@ -78,7 +78,8 @@ class Study(_Strict):
     """`score` names the columns that decide, and a gap in them below `margin` needs three seeds.
 
     Trials that all score below `learned_above` are at chance, and choose no learning rate. `seconds` are a run's
-    core-seconds. `tables` are titles by column, and `averages` are sets of folds by title.
+    core-seconds. `repeated` names, by data set, the runs that get three seeds. `tables` are titles by column, and
+    `averages` are sets of folds by title.
     """
 
     title: str
@@ -92,6 +93,7 @@ class Study(_Strict):
     encoders: dict[str, Encoder]
     data: dict[str, Data]
     cases: list[Case]
+    repeated: dict[str, list[str]] = {}
     tables: dict[str, str]
     averages: dict[str, list[str]] = {}
     claims: list[Claim]
@@ -103,9 +105,14 @@ class Study(_Strict):
 
     def runs(self) -> Iterator[Run]:
         """Yield every run, the first seed of all before any second."""
-        for seed in range(max(case.seeds for case in self.cases)):
-            for case in (case for case in self.cases if seed < case.seeds):
-                yield from (Run(data, encoder, case, seed) for data in case.data for encoder in case.encoders)
+        cases = {
+            (data, name, case.variant): case for case in self.cases for data in case.data for name in case.encoders
+        }
+        yield from (Run(data, encoder, case, 0) for (data, encoder, _), case in cases.items())
+        for seed in range(1, ENOUGH_REPEATS):
+            for (data, encoder, variant), case in cases.items():
+                if run_name(encoder, variant) in self.repeated.get(data, ()):
+                    yield Run(data, encoder, case, seed)
 
     def settings(self, run: Run, **training: float) -> dict[str, Any]:
         """Return a run's recipe: the study's, under the encoder's, the case's and these settings of `training`."""
@@ -127,6 +134,11 @@ class Study(_Strict):
             self.data[run.data].options,
         ]
         return "s" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:7]
+
+
+def run_name(encoder: str, variant: str) -> str:
+    """Name runs as claims do."""
+    return f"{encoder}, {variant}" if variant else encoder
 
 
 def read_rows(path: Path) -> list[Row]:
