@@ -18,7 +18,7 @@ from nuvit_hf.workflows import consensus, embed, evaluate, fsc, predict, reconst
 
 QUICK = {
     "model": {"image_size": 16, "hidden_size": 24, "num_hidden_layers": 1, "num_volumes": 5},
-    "training": {"epochs": 6, "batch_size": 64},
+    "training": {"epochs": 6, "batch_size": 64, "precision": "float32"},
     "maps": {"num_changes": 6},
 }
 ONE_STEP = QUICK | {"training": {"epochs": 0.1, "batch_size": 16}}

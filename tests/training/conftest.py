@@ -4,7 +4,10 @@ from PIL import Image
 
 from nuvit_hf.workflows import train
 
-QUICK = {"model": {"image_size": 16, "hidden_size": 24, "stem_size": 8}, "training": {"epochs": 8, "batch_size": 8}}
+QUICK = {
+    "model": {"image_size": 16, "hidden_size": 24, "stem_size": 8},
+    "training": {"epochs": 8, "batch_size": 8, "precision": "float32"},  # the default depends on the machine
+}
 
 
 def stripes(kind, rng, size=(16, 16)):

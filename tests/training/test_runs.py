@@ -184,6 +184,15 @@ def test_the_default_distortions_leave_classes_of_size_and_side_learnable(tmp_pa
     assert "mirror: 0.35" in (tmp_path / "run" / "recipe.yaml").read_text()
 
 
+def test_bfloat16_learns_what_float32_does(trained, quick, tmp_path):
+    run, data, results = trained
+    recipe = quick | {"training": quick["training"] | {"precision": "bfloat16"}}
+    assert train(data, tmp_path, recipe)["test"]["accuracy"] == results["test"]["accuracy"] == 1
+    rounded, exact = (json.loads((folder / "run.json").read_text())["history"] for folder in (tmp_path, run))
+    rounded, exact = ([entry["loss"] for entry in history if "loss" in entry] for history in (rounded, exact))
+    assert rounded != exact and rounded == pytest.approx(exact, abs=0.05)
+
+
 def test_a_fold_that_was_held_out_is_scored_and_then_trained_on(classes, quick, tmp_path):
     files = sorted(classes(tmp_path / "data", count=104).glob("*/*.png"))
     rows = [f"{path},{path.parent.name},{n % 4},{'train' if n % 4 else 'test'}" for n, path in enumerate(files)]

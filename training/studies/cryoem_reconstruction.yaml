@@ -1,10 +1,11 @@
 title: Reconstruction, simulated
 setup: |
-  The three presets, each with 100 states and 20,000 particles at box 32 and SNR 0.1, and 2,000 unseen ones. Every encoder
+  The three presets, each with 100 states and 20,000 particles at box 32 and SNR 0.1, and 2,000 unseen ones. The hinge is also
+  run at SNR 1, where encoders without poses begin to learn it, and that set chooses the learning rates. Every encoder
   has the same decoder, which uses the poses; only the encoders marked † see them too. The others see the centred,
   phase-flipped image. No run has prototypes, which would bypass its encoder. A run whose states fail the
   [test against invented states](reconstruction.md) gives the consensus. The paper uses a coordinate MLP at box 128 or
-  more, for 20 to 100 epochs; ours has 3 layers of width 128, and gets 15 core-minutes. Its latents are scored through
+  more, for 20 to 100 epochs; ours has 3 layers of width 128, and gets 4 core-minutes. Its latents are scored through
   the same closed-form maps. FSC-AUC is unmasked, at most 0.469 here, and over one particle of each state.
 task: reconstruction
 score: fsc_auc
