@@ -28,7 +28,9 @@ def made_up(job, data, folder, cache, settings, encoder, examples, is_final, oth
 
 def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_path):
     study = Study.named("cifar")
-    runs = [run for run in study.runs() if run.encoder in SECONDS_EACH and run.case.variant in ("", "enlarged")]
+    runs = [
+        run for run in study.runs() if run.encoder in SECONDS_EACH and run.case.variant in ("", "enlarged", "amplitude")
+    ]
     runs, calls = [run for run in runs if run.seed == 0], []
 
     def attempt(last):
@@ -45,7 +47,8 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         attempt(last=12)
     attempt(last=None)
     rows, search = read_rows(tmp_path / "cifar.csv"), read_rows(tmp_path / "search" / "cifar.csv")
-    assert len(rows) == len(runs) == 5 and len(calls) == len(rows) + len(search) + 1
+    assert len(rows) == len(runs) == 6 and len(calls) == len(rows) + len(search) + 1
+    assert {row["variant"] for row in search} == {"", "enlarged"}
     assert all(row["core_seconds"] == pytest.approx(study.seconds, rel=0.01) for row in rows)
     assert {row["encoder"]: row["learning_rate"] for row in rows} == BEST_RATES
     assert [row["learning_rate"] for row in search if row["stage"] == "probe" and row["encoder"] == "mlp"] == [
@@ -103,8 +106,7 @@ def test_the_page_is_that_of_the_committed_rows():
 def test_only_a_final_run_scores_the_test_split(encoder, tmp_path):
     simulate_lattices(tmp_path / "data", train=6, test=2, size=32)
     study = Study.named("cifar")
-    run = next(run for run in study.runs() if run.encoder == encoder)
-    settings = study.settings(run, batch_size=10, precision="float32")
+    settings = study.settings(study.first_run(encoder), batch_size=10, precision="float32")
     probe, final = (
         classifiers.train(
             tmp_path / "data", tmp_path / str(x), tmp_path, settings, study.encoders[encoder], 20, x, True
@@ -125,9 +127,7 @@ def test_the_particle_studies_references_are_far_above_their_floors(shared_data,
     options = {"preset": "hinge", "states": 2, "box_size": 16, "snr": 1}
     data = study_data.particles(shared_data, tmp_path / "data", "1hzh.pdb.gz", 600, 40, **options)
     study = Study.named("cryoem_reconstruction")
-    settings = study.settings(next(run for run in study.runs() if run.encoder == "best"), precision="float32") | {
-        "model": {"image_size": 16}
-    }
+    settings = study.settings(study.first_run("best"), precision="float32") | {"model": {"image_size": 16}}
     row = reconstructions.train(data, tmp_path / "run", settings, 256, True)
     assert classifiers.ceiling(data)["test_accuracy"] > 0.9
     assert row["uses_poses"] and reconstructions.ceiling(data)["train_fsc_auc"] > row["train_consensus_fsc_auc"]

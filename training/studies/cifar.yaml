@@ -51,9 +51,9 @@ cases:
     encoders: [cartesian_vit]
     variant: enlarged
     recipe: {model: {<<: *enlarged, max_frequency: 1}}
-  - {data: [cifar10], encoders: [paper], variant: amplitude, recipe: {model: {representation: amplitude_phase}}}
-  - {data: [cifar10], encoders: [paper], variant: real and imaginary, recipe: {model: {representation: real_imaginary}}}
-  - {data: [cifar10], encoders: [paper], variant: no channel embedding, recipe: {model: {channel_embedding: false}}}
+  - {data: [cifar10], encoders: [paper], variant: amplitude, same_steps: true, recipe: {model: {representation: amplitude_phase}}}
+  - {data: [cifar10], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
+  - {data: [cifar10], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
   - data: [cifar10]
     encoders: [paper]
     variant: enlarged amplitude
@@ -66,6 +66,9 @@ cases:
     encoders: [paper]
     variant: enlarged without channel embedding
     recipe: {model: {<<: *enlarged, channel_embedding: false}}
+repeated:
+  cifar10: [mlp, cartesian_vit, paper, "paper, real and imaginary", "paper, no channel embedding"]
+  cifar100: [mlp, cartesian_vit, paper]
 tables:
   test_accuracy: Test accuracy
   train_accuracy: Training accuracy

@@ -43,9 +43,9 @@ data:
 cases:
   - data: [mixture, hinge, linker, mixture_0.01, hinge_0.01, mixture_0.03, hinge_0.03]
     encoders: [mlp, cartesian_vit, pixel_vit, paper, best, ceiling]
-  - {data: [mixture, hinge], encoders: [paper], variant: log amplitude, recipe: {model: {representation: log_amplitude_phase}}}
-  - {data: [mixture, hinge], encoders: [paper], variant: real and imaginary, recipe: {model: {representation: real_imaginary}}}
-  - {data: [mixture, hinge], encoders: [paper], variant: no channel embedding, recipe: {model: {channel_embedding: false}}}
+  - {data: [mixture, hinge], encoders: [paper], variant: log amplitude, same_steps: true, recipe: {model: {representation: log_amplitude_phase}}}
+  - {data: [mixture, hinge], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
+  - {data: [mixture, hinge], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
 tables:
   test_accuracy: Top-1 test accuracy
   test_top5_accuracy: Top-5 test accuracy

@@ -10,6 +10,7 @@ setup: |
 task: reconstruction
 score: fsc_auc
 margin: 0.003
+learned_above: 2  # a decoder that ignores its latent gains 1.9 nats on the hinge at SNR 1
 seconds: 60
 recipe:
   data: {validation_fraction: 0.03, check_poses: false, many_species: false}

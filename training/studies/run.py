@@ -100,8 +100,10 @@ class Runner:
             task = classifiers if self.study.task == "classification" else reconstructions
             add_row(self.results, self._key(run) | self.execute(task.ceiling, self._data(run)))
         else:
-            rate = self._best_rate(run)
-            self._train(run, "final", rate, self._examples(run, 1, ("timing", "probe")))
+            first = self.study.first_run(run.encoder)
+            rate = self._best_rate(first)
+            examples = self._examples(first if run.case.same_steps else run, 1, ("timing", "probe"))
+            self._train(run, "final", rate, examples)
 
     def _data(self, run: Run) -> Path:
         data = self.study.data[run.data]
@@ -145,9 +147,8 @@ class Runner:
             raise InputError(f"{run.encoder} has no time left for a step. Give the study less data or more seconds.")
         return batch * steps
 
-    def _best_rate(self, run: Run) -> float:
+    def _best_rate(self, first: Run) -> float:
         """Try the encoder's own rate and its neighbours on its first data, and go on while the best is at an end."""
-        first = next(other for other in self.study.runs() if other.encoder == run.encoder)
         middle = self.study.settings(first)["training"]["learning_rate"]
         column = "validation_accuracy" if self.study.task == "classification" else "validation_elbo"
         while True:

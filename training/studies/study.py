@@ -43,13 +43,17 @@ class Data(_Strict):
 
 
 class Case(_Strict):
-    """Every encoder on every data set. A `variant` changes their recipes, and keeps their learning rates."""
+    """Every encoder on every data set. A `variant` changes their recipes, and keeps their learning rates.
+
+    One that costs what the plain encoder does can have `same_steps`, which is more exact than timing it.
+    """
 
     data: list[str]
     encoders: list[str]
     variant: str = ""
     recipe: Sections = {}
     seconds: float | None = None
+    same_steps: bool = False
 
 
 class Claim(_Strict):
@@ -114,6 +118,9 @@ class Study(_Strict):
                 if run_name(encoder, variant) in self.repeated.get(data, ()):
                     yield Run(data, encoder, case, seed)
 
+    def first_run(self, encoder: str) -> Run:
+        return next(run for run in self.runs() if run.encoder == encoder)
+
     def settings(self, run: Run, **training: float) -> dict[str, Any]:
         """Return a run's recipe: the study's, under the encoder's, the case's and these settings of `training`."""
         layers = (self.recipe, self.encoders[run.encoder].recipe, run.case.recipe, {"training": training})
@@ -132,6 +139,7 @@ class Study(_Strict):
             self.seconds_of(run),
             self.encoders[run.encoder].widths,
             self.data[run.data].options,
+            *(["same_steps"] if run.case.same_steps else []),
         ]
         return "s" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:7]
 
