@@ -78,7 +78,7 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         ([0.6], [0.5], {"expects": "same"}, "Did not hold"),
         ([0.55], [0.5], {"gain": 0.25}, "Held in sign, but smaller"),
         ([0.6], [], {}, "Not run yet"),
-        ([0.012], [0.01], {}, "Not testable: no encoder learned anything"),
+        ([0.012], [0.01], {}, "Not testable: all stayed near the floor"),
     ],
 )
 def test_a_claim_is_judged_against_its_strongest_rival(ours, theirs, options, expected):

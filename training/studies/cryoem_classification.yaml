@@ -46,6 +46,9 @@ cases:
   - {data: [mixture, hinge], encoders: [paper], variant: log amplitude, same_steps: true, recipe: {model: {representation: log_amplitude_phase}}}
   - {data: [mixture, hinge], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
   - {data: [mixture, hinge], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
+repeated:
+  mixture: [paper, "paper, real and imaginary", "paper, no channel embedding"]
+  mixture_0.01: [mlp, paper]
 tables:
   test_accuracy: Top-1 test accuracy
   test_top5_accuracy: Top-5 test accuracy
@@ -54,7 +57,9 @@ claims:
   - {text: NUViT beats the MLP and the Cartesian ViT on a mixture, data: [mixture], first: paper, others: [mlp, cartesian_vit]}
   - {text: And on a hinge, data: [hinge], first: paper, others: [mlp, cartesian_vit]}
   - {text: And on a linker, data: [linker], first: paper, others: [mlp, cartesian_vit]}
-  - {text: And at SNR 0.01, data: [mixture_0.01, hinge_0.01], first: paper, others: [mlp, cartesian_vit]}
-  - {text: Amplitude and phase help, data: [mixture, hinge], first: paper, others: ["paper, real and imaginary"]}
-  - {text: The channel embedding helps, data: [mixture, hinge], first: paper, others: ["paper, no channel embedding"]}
+  - {text: And on the mixture at SNR 0.01, data: [mixture_0.01], first: paper, others: [mlp, cartesian_vit]}
+  - {text: And on the hinge at SNR 0.01, data: [hinge_0.01], first: paper, others: [mlp, cartesian_vit]}
+  - {text: Amplitude and phase help on the mixture, data: [mixture], first: paper, others: ["paper, real and imaginary"]}
+  - {text: The channel embedding helps on the mixture, data: [mixture], first: paper, others: ["paper, no channel embedding"]}
+  - {text: Both help on the hinge, data: [hinge], first: paper, others: ["paper, real and imaginary", "paper, no channel embedding"]}
   - {text: "Ours: poses beat every encoder without them", data: [mixture], first: best, others: [mlp, cartesian_vit, pixel_vit, paper]}

@@ -48,6 +48,7 @@ data:
 cases:
   - data: [fold_5, fold_1, fold_2, fold_3, fold_4, kspace_4x, kspace_8x, kspace_16x]
     encoders: [mlp, cartesian_vit, pixel_vit, resnet, paper, best]
+repeated: {kspace_4x: &close [mlp, paper], kspace_8x: *close, kspace_16x: *close}
 tables:
   test_accuracy: Test accuracy
   train_accuracy: Training accuracy

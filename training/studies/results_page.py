@@ -93,7 +93,7 @@ def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
     gap, evidence = gaps.mean(), f"{_number(ours.mean(), column)} against {_number(rival.mean(), column)}"
     judged = rows[rows["name"].isin(scores) & rows["data"].isin(claim.data)]
     if not _learned(study, judged).any():
-        return "Not testable: no encoder learned anything", evidence
+        return "Not testable: all stayed near the floor", evidence
     if len(gaps) < ENOUGH_REPEATS and abs(gap) < margin and not claim.gain:
         return f"Too close to call without {ENOUGH_REPEATS} seeds", evidence
     differs = abs(gap) >= margin if len(gaps) < ENOUGH_REPEATS else abs(gap) > 2 * gaps.sem()
