@@ -65,6 +65,13 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         attempt(last=None)
 
 
+def test_an_encoder_without_a_search_keeps_its_rate(tmp_path):
+    study = Study.named("cifar")
+    study.encoders["paper"].rate_search = False
+    Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", made_up).finish(study.first_run("paper"))
+    assert [row["learning_rate"] for row in read_rows(tmp_path / "cifar.csv")] == [0.006]
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "options", "expected"),
     [
@@ -82,10 +89,11 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
     ],
 )
 def test_a_claim_is_judged_against_its_strongest_rival(ours, theirs, options, expected):
-    scores = {"a": ours, "weak": [0.01] * 3, "b": theirs}
-    rows = [(name, "x", seed, score) for name in scores for seed, score in enumerate(scores[name])]
-    table = pd.DataFrame(rows, columns=["name", "data", "seed", "test_accuracy"])
-    claim = Claim(text="", data=["x"], first="a", others=["weak", "b"], **options)
+    scores = {"paper": ours, "mlp": [0.01] * 3, "pixel_vit": theirs}
+    rows = [(name, name, seed, score) for name in scores for seed, score in enumerate(scores[name])]
+    table = pd.DataFrame(rows, columns=["name", "encoder", "seed", "test_accuracy"])
+    table = table.assign(data="x", variant="", uses_poses=False)
+    claim = Claim(text="", data=["x"], first="paper", others=["mlp", "pixel_vit"], **options)
     assert results_page.verdict(Study.named("cryoem_classification"), table, claim)[0] == expected
 
 

@@ -68,7 +68,7 @@ cases:
     recipe: {model: {<<: *enlarged, channel_embedding: false}}
 repeated:
   cifar10: [mlp, cartesian_vit, paper, "paper, real and imaginary", "paper, no channel embedding"]
-  cifar100: [mlp, cartesian_vit, paper]
+  cifar100: [cartesian_vit, paper]
 tables:
   test_accuracy: Test accuracy
   train_accuracy: Training accuracy

@@ -5,12 +5,14 @@ setup: |
   has the same decoder, which uses the poses; only the encoders marked † see them too. The others see the centred,
   phase-flipped image. No run has prototypes, which would bypass its encoder. A run whose states fail the
   [test against invented states](reconstruction.md) gives the consensus. The paper uses a coordinate MLP at box 128 or
-  more, for 20 to 100 epochs; ours has 3 layers of width 128, and gets 4 core-minutes. Its latents are scored through
+  more, for 20 to 100 epochs; ours has 3 layers of width 128, and gets 3 core-minutes. Its latents are scored through
   the same closed-form maps. FSC-AUC is unmasked, at most 0.469 here, and over one particle of each state.
+
+  Short trials mislead for the three baselines, which have barely begun to learn by then. So each was tried for a whole
+  run at 0.012 and at 0.004, and all did better on the validation split at 0.004, the rate that the paper's tokens chose.
 task: reconstruction
 score: fsc_auc
 margin: 0.003
-learned_above: 2  # a decoder that ignores its latent gains 1.9 nats on the hinge at SNR 1
 seconds: 60
 recipe:
   data: {validation_fraction: 0.03, check_poses: false, many_species: false}
@@ -19,15 +21,21 @@ recipe:
 encoders:
   mlp:
     title: MLP
+    rate_search: false
     recipe:
+      training: {learning_rate: 0.004}
       model: {token_kind: pixels, patch_size: 32, hidden_size: 128, pooling: mean}
   cartesian_vit:
     title: ViT on the Cartesian spectrum
+    rate_search: false
     recipe:
+      training: {learning_rate: 0.004}
       model: {token_kind: spectral, grid_kind: cartesian, representation: amplitude_phase, hidden_size: 96}
   pixel_vit:
     title: ViT on pixels
+    rate_search: false
     recipe:
+      training: {learning_rate: 0.004}
       model: {token_kind: pixels, patch_size: 8, hidden_size: 96}
   paper:
     title: NUViT, the paper's tokens
@@ -55,7 +63,7 @@ cases:
   - data: [hinge_1]
     encoders: [mlp, cartesian_vit, pixel_vit, paper, best]
     variant: coordinate MLP
-    seconds: 240
+    seconds: 180
     recipe:
       model: {decoder_kind: coordinates, decoder_size: 128, num_decoder_layers: 3}
 tables:

@@ -26,8 +26,8 @@ def load_rows(path: Path) -> pd.DataFrame:
     return rows.assign(name=list(map(run_name, rows["encoder"], rows["variant"])))
 
 
-def _number(value: float, column: str, sign: str = "") -> str:
-    return f"{100 * value:{sign}.1f}" if column.endswith("accuracy") else f"{value:{sign}.3f}"
+def _number(value: float, column: str) -> str:
+    return f"{100 * value:z.1f}" if column.endswith("accuracy") else f"{value:z.3f}"
 
 
 def _cell(values: pd.Series, column: str) -> str:
@@ -72,7 +72,7 @@ def cost_table(study: Study, rows: pd.DataFrame) -> list[list[str]]:
 
 def _learned(study: Study, rows: pd.DataFrame) -> pd.Series:
     if study.task == "reconstruction":
-        return rows["variability_found"].astype(bool)
+        return rows["test_fsc_auc"] - rows["test_consensus_fsc_auc"] >= study.margin
     return rows["test_accuracy"] >= (study.learned_above or 0)
 
 
@@ -86,7 +86,8 @@ def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
         if set(own["data"]) != set(claim.data):
             return "Not run yet", ""
         scores[name] = own.set_index(["data", "seed"])[column]
-    ours, rival = scores[claim.first], max((scores[name] for name in claim.others), key=pd.Series.mean)
+    strongest = max(claim.others, key=lambda name: scores[name].mean())
+    ours, rival = scores[claim.first], scores[strongest]
     gaps = (ours - rival).dropna()
     if claim.data not in study.averages.values():  # only folds are repeats, beside seeds
         gaps = gaps.groupby("seed").mean()
@@ -94,6 +95,7 @@ def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
     judged = rows[rows["name"].isin(scores) & rows["data"].isin(claim.data)]
     if not _learned(study, judged).any():
         return "Not testable: all stayed near the floor", evidence
+    evidence += f" ({_title(study, rows[rows['name'] == strongest])})"
     if len(gaps) < ENOUGH_REPEATS and abs(gap) < margin and not claim.gain:
         return f"Too close to call without {ENOUGH_REPEATS} seeds", evidence
     differs = abs(gap) >= margin if len(gaps) < ENOUGH_REPEATS else abs(gap) > 2 * gaps.sem()
@@ -119,30 +121,31 @@ def page(results: Path = RESULTS) -> str:
 
 
 def _bars(axes: Axes, study: Study, rows: pd.DataFrame) -> None:
-    data, column = next(study.runs()).data, f"test_{study.score}"
-    shown = list(_by_encoder(study, rows[(rows["data"] == data) & (rows["variant"] == "")].dropna(subset=column)))
+    first, column = next(study.runs()).data, f"test_{study.score}"
+    title, data = next(iter(study.averages.items()), (study.data[first].title, [first]))
+    rows = rows[rows["data"].isin(data) & (rows["variant"] == "")].dropna(subset=column)
+    shown = list(_by_encoder(study, rows))
     values, floor = np.array([own[column].mean() for own in shown]), rows.get("test_consensus_fsc_auc")
-    left = 0 if floor is None else floor[rows["data"] == data].mean()
+    left = 0 if floor is None else floor.mean()
     colours = [_COLOURS.get(own["encoder"].iloc[0], "0.6") for own in shown]
     bars = axes.barh([_title(study, own).partition(":")[0] for own in shown], values - left, left=left, color=colours)
     axes.bar_label(bars, [_number(value, column) for value in values], padding=3)
-    axes.set_title(f"{study.title}: {study.data[data].title}", loc="right")
-    axes.set(
-        xlabel="Test accuracy (%)" if floor is None else "FSC-AUC of unseen particles, from the consensus's", xticks=[]
-    )
-    axes.margins(x=0.15)
+    axes.set_title(f"{study.title}: {title}", loc="right")
+    axes.set(xlabel="Test accuracy (%)" if floor is None else "FSC-AUC of unseen particles, from the floor", xticks=[])
+    axes.margins(x=0.2)
     axes.invert_yaxis()
 
 
 @plot_style()
 def picture(path: Path, results: Path = RESULTS) -> None:
-    """Draw each study's first data set."""
+    """Draw each study's folds, or else its first data set."""
     loaded = [(Study.named(name), load_rows(results / f"{name}.csv")) for name in NAMES]
     loaded = [(study, rows) for study, rows in loaded if f"test_{study.score}" in rows]
     height = math.ceil(len(loaded) / 2)
     figure = Figure(figsize=(10, 2.1 * height))
     for number, (study, rows) in enumerate(loaded, 1):
         _bars(figure.add_subplot(height, 2, number), study, rows)
+    figure.text(0.99, 0.04, "† uses each particle's pose and CTF", ha="right")
     figure.savefig(path, dpi=110)
 
 

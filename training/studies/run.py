@@ -150,6 +150,7 @@ class Runner:
     def _best_rate(self, first: Run) -> float:
         """Try the encoder's own rate and its neighbours on its first data, and go on while the best is at an end."""
         middle = self.study.settings(first)["training"]["learning_rate"]
+        most = MOST_RATES if self.study.encoders[first.encoder].rate_search else 1  # one still serves the timing
         column = "validation_accuracy" if self.study.task == "classification" else "validation_elbo"
         while True:
             rows = self._short_runs(first, "probe")
@@ -161,7 +162,7 @@ class Runner:
             if scores and scores[best] < (self.study.learned_above or -np.inf):
                 best = 0
             untried = [step for step in (0, -1, 1, best - 1, best + 1) if step not in scores]
-            step = untried[0] if untried and len(scores) < MOST_RATES else None
+            step = untried[0] if untried and len(scores) < most else None
             rate = float(f"{middle * float(RATE_STEP) ** (best if step is None else step):.2g}")
             if step is None:
                 return rate

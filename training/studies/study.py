@@ -25,12 +25,16 @@ class _Strict(BaseModel):
 
 
 class Encoder(_Strict):
-    """`network` "ceiling" is a reference that is given the truth. `widths` are those of a ResNet's stages."""
+    """`network` "ceiling" is a reference that is given the truth. `widths` are those of a ResNet's stages.
+
+    Without `rate_search`, its recipe's learning rate is used as it is.
+    """
 
     title: str
     network: Literal["nuvit", "resnet", "ceiling"] = "nuvit"
     recipe: Sections = {}
     widths: list[int] = []
+    rate_search: bool = True
     seconds: float | None = None
 
 
