@@ -66,6 +66,8 @@ cases:
     seconds: 180
     recipe:
       model: {decoder_kind: coordinates, decoder_size: 128, num_decoder_layers: 3}
+repeated:
+  mixture: ["mlp, wide decoder", "cartesian_vit, wide decoder", "paper, wide decoder"]
 tables:
   train_fsc_auc: FSC-AUC on the training particles
   test_fsc_auc: FSC-AUC on unseen particles
