@@ -72,6 +72,7 @@ class NUViTConfig(PreTrainedConfig):
         nufft_backend: "auto" or "torchkbnufft".
         latent_size, decoder_size, num_decoder_layers: For reconstruction, the latent's length and the decoder's shape.
         decoder_kind: "grid", which weights the volumes, or "coordinates", the paper's network over frequencies.
+        decoder_scale: The Fourier value that an output of 1 from that network stands for. Training sets it.
         num_prototypes, map_layout: The shapes of what is fitted after a reconstruction's training, which sets them.
     """
 
@@ -114,6 +115,7 @@ class NUViTConfig(PreTrainedConfig):
     nufft_backend: str = "auto"
     latent_size: int = 8
     decoder_kind: str = "grid"
+    decoder_scale: float = 1.0
     decoder_size: int = 64
     num_decoder_layers: int = 2
     num_prototypes: int = 0

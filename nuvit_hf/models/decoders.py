@@ -58,14 +58,18 @@ class CoordinateDecoder(nn.Module):
         super().__init__()
         self.register_buffer("frequencies", torch.empty(3, _COORDINATE_FREQUENCIES, dtype=torch.float32))
         self.values = _perceptron(2 * _COORDINATE_FREQUENCIES + config.latent_size, 2, config)
+        self.scale = config.decoder_scale
 
     def forward(self, latents: torch.Tensor, fit: SliceFit, batch: ParticleBatch) -> torch.Tensor:
         """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.gain`."""
         # Points are flipped as the stencil's are, so the network learns one half of the symmetric spectrum.
-        points = fit.points @ batch.rotations[:, :2]
-        phase = 2 * math.pi * torch.where(fit.stencil.flipped[..., None], -points, points) @ self.frequencies
-        inputs = torch.cat([phase.cos(), phase.sin(), latents[:, None].expand(-1, phase.shape[1], -1)], -1)
-        gains = fit.ctf * fit.contrast[:, None]
+        with full_precision(latents):
+            points = fit.points @ batch.rotations[:, :2].float()
+            points = torch.where(fit.stencil.flipped[..., None], -points, points)
+            phase = points @ (2 * math.pi * self.frequencies.float())
+        waves = (phase.cos().to(latents), phase.sin().to(latents))
+        inputs = torch.cat([*waves, latents[:, None].expand(-1, phase.shape[1], -1)], -1)
+        gains = self.scale * fit.ctf * fit.contrast[:, None]
         prediction = (self.values(inputs).float() * gains[..., None]).flatten(1)
         with full_precision(prediction):
             return fit.gain(prediction.square().sum(1), (prediction[:, None] @ fit.design[..., : BASIS.start])[:, 0])

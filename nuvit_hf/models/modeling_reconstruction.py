@@ -19,7 +19,8 @@ from .state_maps import StateMaps
 from .volumes import NUISANCES, FourierVolumes, SliceFit
 
 _DECODERS = {"grid": GridDecoder, "coordinates": CoordinateDecoder}
-_COORDINATE_REACH = 0.15  # of the box: how far from its middle the coordinate network's waves look
+_COORDINATE_REACH = 0.04  # of the box: how far from its middle the coordinate network's waves look, as in cryoDRGN
+_LATENT_WEIGHT = 0.5  # with the waves' own start, the few latent inputs are drowned out and go unused
 
 
 @dataclass
@@ -59,16 +60,17 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
+        # transformers passes only the modules that hold a tensor themselves.
         super()._init_weights(module)
         if isinstance(module, CoordinateDecoder):
             initialization.normal_(module.frequencies, std=_COORDINATE_REACH)
+            for index, layer in enumerate(module.values[:-1:2]):  # no layer norm would mend a small start
+                start = torch.randn_like(layer.weight) * layer.in_features**-0.5
+                if index == 0:
+                    start[:, -self.config.latent_size :].normal_(std=_LATENT_WEIGHT)
+                initialization.copy_(layer.weight, start)
         elif isinstance(module, Shortcut):
             initialization.copy_(module.weight, torch.eye(*module.weight.shape))
-        elif isinstance(module, nn.Sequential):  # a decoder's, with no layer norm to mend a small start
-            for layer in [layer for layer in module if isinstance(layer, nn.Linear)][:-1]:
-                initialization.normal_(layer.weight, std=layer.in_features**-0.5)
-        elif module is self:
-            initialization.zeros_(self.latent_head.weight)
 
     @property
     def volumes(self) -> FourierVolumes:

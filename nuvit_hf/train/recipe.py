@@ -14,7 +14,14 @@ from nuvit_hf.train.settings_files import SettingsSource, origin_of, read_settin
 
 Settings = dict[str, Any]
 _UNNAMED = "The recipe"
-_SET_BY_TRAINING = ("num_voxels", "volume_grid_size", "num_prototypes", "map_layout", "symmetric_labels")
+_SET_BY_TRAINING = (
+    "num_voxels",
+    "volume_grid_size",
+    "decoder_scale",
+    "num_prototypes",
+    "map_layout",
+    "symmetric_labels",
+)
 MODEL_SETTINGS = {
     name: kind for name, kind in inspect.get_annotations(NUViTConfig).items() if name not in _SET_BY_TRAINING
 }

@@ -191,6 +191,7 @@ def _new_model(config: NUViTConfig, consensus: Consensus, field_of_view_angstrom
         weight=0.1 * fourier_resize(torch.randn(config.num_volumes, *(_START_BOX,) * 3), band, 3),
     )
     config.update(start.settings())
+    config.decoder_scale = float(density.norm())  # the RMS of the consensus's spectrum, so the file's units drop out
     model = NUViTForReconstruction(config)
     start.fill(model.volumes.requires_grad_(config.decoder_kind == "grid"))
     return model

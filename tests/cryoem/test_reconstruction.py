@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 from transformers import AutoImageProcessor, AutoModelForPreTraining
 
 from nuvit_hf.data.particle_stream import Calibration, ParticleStream
@@ -18,7 +19,7 @@ from nuvit_hf.workflows import consensus, embed, evaluate, fsc, predict, reconst
 
 QUICK = {
     "model": {"image_size": 16, "hidden_size": 24, "num_hidden_layers": 1, "num_volumes": 5},
-    "training": {"epochs": 6, "batch_size": 64, "precision": "float32"},
+    "training": {"epochs": 6, "batch_size": 64},
     "maps": {"num_changes": 6},
 }
 ONE_STEP = QUICK | {"training": {"epochs": 0.1, "batch_size": 16}}
@@ -110,6 +111,18 @@ def test_the_papers_set_ups_train_with_an_encoder_blind_to_poses(run, tmp_path, 
     spectra, ctf = torch.randn(2, 89, 2), torch.randn(2, 89)
     first, second = (loaded(spectra, ctf, torch.linalg.qr(torch.randn(2, 3, 3)).Q) for _ in range(2))
     assert first.latents.equal(second.latents) and first.loss != second.loss
+
+
+@pytest.mark.parametrize("gain", [0.01, 100.0])
+def test_the_papers_decoder_learns_the_states_in_any_units_and_loads_as_saved(project, tmp_path, gain):
+    star = project(states=3, count=1500, noise=0.012, gain=gain)
+    model = QUICK["model"] | {"decoder_kind": "coordinates"}
+    reconstruct(star, tmp_path, QUICK | {"model": model, "training": {"epochs": 12, "batch_size": 64}})
+    scores = evaluate(tmp_path, star, true_volumes=star.parent / "truth")
+    assert scores["ari"] > 0.7 and scores["fsc_auc"] > scores["consensus_fsc_auc"] + 0.01
+    saved = load_file(tmp_path / "model.safetensors")
+    loaded = AutoModelForPreTraining.from_pretrained(tmp_path).decoder.state_dict(prefix="decoder.")
+    assert all(saved[name].equal(tensor) for name, tensor in loaded.items())
 
 
 def test_a_run_killed_in_each_long_stage_resumes_within_it(run, tmp_path, monkeypatch, caplog):
