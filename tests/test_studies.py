@@ -1,5 +1,7 @@
 """The studies' machinery, on made-up costs and scores, and on tiny real runs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import classifiers
 import numpy as np
 import pandas as pd
@@ -65,11 +67,22 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         attempt(last=None)
 
 
-def test_an_encoder_without_a_search_keeps_its_rate(tmp_path):
-    study = Study.named("cifar")
-    study.encoders["paper"].rate_search = False
-    Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", made_up).finish(study.first_run("paper"))
-    assert [row["learning_rate"] for row in read_rows(tmp_path / "cifar.csv")] == [0.006]
+def test_two_workers_share_a_study_and_make_each_run_once(tmp_path):
+    study, calls = Study.named("cifar"), []
+    study.probe_share = 1
+    runs = [run for run in study.runs() if run.encoder in SECONDS_EACH and not run.case.variant]
+
+    def execute(*arguments):
+        calls.append(None)
+        return made_up(*arguments)
+
+    runner = Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", execute)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(runner.finish_all, [runs, runs]))
+    rows, search = read_rows(runner.results), read_rows(runner.search)
+    assert len(rows) == len(runs) and len(calls) == len(rows) + len(search)
+    trials = [row["core_seconds"] for row in search if row["stage"] == "probe" and "core_seconds" in row]
+    assert len(trials) >= 6 and trials == pytest.approx([study.seconds] * len(trials), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +117,13 @@ def test_every_row_and_claim_belongs_to_planned_runs(name):
     planned = {(run.data, run_name(run.encoder, run.case.variant)) for run in study.runs()}
     assert {(data, x) for claim in study.claims for data in claim.data for x in (claim.first, *claim.others)} <= planned
     assert {(data, x) for data, names in study.repeated.items() for x in names} <= planned
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_row_has_the_rate_that_its_recorded_trials_choose(name, tmp_path):
+    runner = Runner(Study.named(name), tmp_path, tmp_path, RESULTS / f"{name}.csv", execute=None)
+    used = {(row["encoder"], row["learning_rate"]) for row in read_rows(runner.results) if "learning_rate" in row}
+    assert used == {(encoder, runner._best_rate(runner.study.first_run(encoder))) for encoder, _ in used}
 
 
 def test_the_page_is_that_of_the_committed_rows():

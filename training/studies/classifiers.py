@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from study import Encoder, Row
 from transformers import ResNetConfig, ResNetForImageClassification, set_seed
 from transformers.models.resnet.modeling_resnet import ResNetConvLayer
@@ -79,9 +80,10 @@ def train(
     recipe, config = resolve_recipe(given, splits["train"], None)
     uses_poses, start = config.token_kind == "slices", time.process_time()
     cache /= f"{config.image_size}_{'slices' if uses_poses else config.resampling}"
-    fitting = ClassifierFitting(splits, recipe, config, cache)
-    if not (cost := cache / "seconds").exists():
-        cost.write_text(str(time.process_time() - start if uses_poses else 0))
+    with FileLock(f"{cache}.lock"):
+        fitting = ClassifierFitting(splits, recipe, config, cache)
+        if not (cost := cache / "seconds").exists():
+            cost.write_text(str(time.process_time() - start if uses_poses else 0))
     if encoder.network == "resnet":
         set_seed(recipe.seed)
         fitting.model = SmallResNet(encoder.widths, config.num_labels)

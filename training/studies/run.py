@@ -3,8 +3,8 @@
     python training/studies/run.py NAME SOURCES [--data NAME ...] [--encoders NAME ...] [--variants NAME ...]
 
 SOURCES is a folder with the data that docs/results.md lists. The variant "none" is the plain encoder. Simulated data
-and checkpoints go to runs/studies, and the short runs that time an encoder and choose its learning rate to
-training/results/search/NAME.csv.
+and checkpoints go to runs/studies, and the trials that time an encoder and choose its learning rate to
+training/results/search/NAME.csv. To use more cores, give the command once for each.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import gc
 import multiprocessing
 import resource
 import shutil
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -29,9 +30,9 @@ from study import HERE, NAMES, RESULTS, Row, Run, Study, add_row, read_rows
 from nuvit_hf.io import InputError
 from nuvit_hf.train.hardware import describe_hardware
 
-TIMING_SHARE, PROBE_SHARE = 0.03, 0.2  # of a run's seconds
+TIMING_SHARE, MOST_TIMING_SECONDS = 0.03, 15  # how long a timed trial must be: a share of its run, up to a limit
 RATE_STEP, MOST_RATES = 3, 5
-_FIRST_TIMED_STEPS = 10
+_FEWEST_TIMED_STEPS, _SECONDS_PER_TIMED_STEP = 10, 12  # a long run's first trial has a step for so many of its seconds
 _PRELOADED = [
     *(f"nuvit_hf.workflows.{name}" for name in ("training", "reconstruction", "evaluation", "reconstruction_scores")),
     "nuvit_hf.data.tables",
@@ -59,7 +60,7 @@ def in_new_process(job: Callable[..., Row], *arguments: Any) -> Row:
 
 @dataclass
 class Runner:
-    """Gives each run the examples that fill its seconds, and the learning rate that did best in a fifth of them."""
+    """Gives each run the examples that fill its seconds, and the learning rate that did best in trials."""
 
     study: Study
     sources: Path
@@ -92,13 +93,31 @@ class Runner:
     def _key(self, run: Run) -> Row:
         return _names(run) | {"settings": self.study.fingerprint(run)}
 
+    def finish_all(self, runs: list[Run]) -> None:
+        """Make these runs. One whose encoder is busy in another process waits its turn, since they share trials."""
+        waiting = deque(runs)
+        while waiting:
+            run = waiting.popleft()
+            try:
+                with self._lock(f"encoder-{run.encoder}", timeout=0.1):
+                    self.finish(run)
+            except Timeout:
+                waiting.append(run)
+
+    def _lock(self, name: str, timeout: float = -1) -> FileLock:
+        return FileLock(self.work / "locks" / name, timeout)
+
+    def _add(self, path: Path, row: Row) -> None:
+        with self._lock("rows"):
+            add_row(path, row)
+
     def finish(self, run: Run) -> None:
         """Make a run, and any short runs that it depends on, unless its row is there."""
         if any(self._key(run).items() <= row.items() for row in read_rows(self.results)):
             return
         if self.study.encoders[run.encoder].network == "ceiling":
             task = classifiers if self.study.task == "classification" else reconstructions
-            add_row(self.results, self._key(run) | self.execute(task.ceiling, self._data(run)))
+            self._add(self.results, self._key(run) | self.execute(task.ceiling, self._data(run)))
         else:
             first = self.study.first_run(run.encoder)
             rate = self._best_rate(first)
@@ -107,7 +126,8 @@ class Runner:
 
     def _data(self, run: Run) -> Path:
         data = self.study.data[run.data]
-        return getattr(study_data, data.maker)(self.sources, self.work / "data" / run.data, **data.options)
+        with self._lock(f"data-{run.data}"):
+            return getattr(study_data, data.maker)(self.sources, self.work / "data" / run.data, **data.options)
 
     def _train(self, run: Run, stage: str, rate: float, examples: int) -> None:
         row = self._key(run) | {"learning_rate": rate, "examples_seen": examples}
@@ -124,7 +144,7 @@ class Runner:
         except InputError as error:
             if stage != "probe" or "diverged" not in str(error):
                 raise
-        add_row(self.results if is_final else self.search, row if is_final else {"stage": stage} | row)
+        self._add(self.results if is_final else self.search, row if is_final else {"stage": stage} | row)
         shutil.rmtree(folder, ignore_errors=True)
 
     def _short_runs(self, run: Run, *stages: str) -> list[Row]:
@@ -135,10 +155,11 @@ class Runner:
         """Return how many examples take this share of the run's seconds, by a line through the short runs' times."""
         seconds = self.study.seconds_of(run)
         schedule = self.study.settings(run)["training"]
-        batch = schedule["batch_size"]
-        while len(rows := self._short_runs(run, "timing")) < 2 or _step_seconds(rows[-1]) < TIMING_SHARE * seconds:
-            growth = np.clip(2 * TIMING_SHARE * seconds / max(_step_seconds(rows[-1]), 0.1), 3, 30) if rows else 0
-            examples = round(growth * rows[-1]["examples_seen"]) if rows else _FIRST_TIMED_STEPS * batch
+        batch, enough = schedule["batch_size"], min(TIMING_SHARE * seconds, MOST_TIMING_SECONDS)
+        first_steps = max(_FEWEST_TIMED_STEPS, round(seconds / _SECONDS_PER_TIMED_STEP))
+        while len(rows := self._short_runs(run, "timing")) < 2 or _step_seconds(rows[-1]) < enough:
+            growth = np.clip(2 * enough / max(_step_seconds(rows[-1]), 0.1), 3, 30) if rows else 0
+            examples = round(growth * rows[-1]["examples_seen"]) if rows else first_steps * batch
             self._train(run, "timing", schedule["learning_rate"], examples)
         rows = [row for row in self._short_runs(run, *stages) if "core_seconds" in row]  # unless it diverged
         each, fixed = np.polyfit([row["examples_seen"] for row in rows], list(map(_step_seconds, rows)), 1)
@@ -150,7 +171,6 @@ class Runner:
     def _best_rate(self, first: Run) -> float:
         """Try the encoder's own rate and its neighbours on its first data, and go on while the best is at an end."""
         middle = self.study.settings(first)["training"]["learning_rate"]
-        most = MOST_RATES if self.study.encoders[first.encoder].rate_search else 1  # one still serves the timing
         column = "validation_accuracy" if self.study.task == "classification" else "validation_elbo"
         while True:
             rows = self._short_runs(first, "probe")
@@ -162,11 +182,11 @@ class Runner:
             if scores and scores[best] < (self.study.learned_above or -np.inf):
                 best = 0
             untried = [step for step in (0, -1, 1, best - 1, best + 1) if step not in scores]
-            step = untried[0] if untried and len(scores) < most else None
+            step = untried[0] if untried and len(scores) < MOST_RATES else None
             rate = float(f"{middle * float(RATE_STEP) ** (best if step is None else step):.2g}")
             if step is None:
                 return rate
-            self._train(first, "probe", rate, self._examples(first, PROBE_SHARE, ("timing",)))
+            self._train(first, "probe", rate, self._examples(first, self.study.probe_share, ("timing",)))
 
 
 def _names(run: Run) -> Row:
@@ -193,13 +213,9 @@ def main() -> None:
             parser.error(f"{options.name} has no {column} {min(unknown)}. See {HERE / options.name}.yaml.")
         runs = [run for run in runs if wanted is None or _names(run)[column] in wanted]
     try:
-        with FileLock(work / "lock", blocking=False):
-            runner = Runner(study, options.sources, work, RESULTS / f"{options.name}.csv")
-            runner.require_one_machine(describe_hardware())
-            for run in runs:
-                runner.finish(run)
-    except Timeout:
-        parser.exit(1, f"Error: {options.name} is already running. Wait for it, or start another study.\n")
+        runner = Runner(study, options.sources, work, RESULTS / f"{options.name}.csv")
+        runner.require_one_machine(describe_hardware())
+        runner.finish_all(runs)
     except InputError as error:
         parser.exit(1, f"Error: {error}\n")
 

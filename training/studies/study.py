@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,16 +26,12 @@ class _Strict(BaseModel):
 
 
 class Encoder(_Strict):
-    """`network` "ceiling" is a reference that is given the truth. `widths` are those of a ResNet's stages.
-
-    Without `rate_search`, its recipe's learning rate is used as it is.
-    """
+    """`network` "ceiling" is a reference that is given the truth. `widths` are those of a ResNet's stages."""
 
     title: str
     network: Literal["nuvit", "resnet", "ceiling"] = "nuvit"
     recipe: Sections = {}
     widths: list[int] = []
-    rate_search: bool = True
     seconds: float | None = None
 
 
@@ -86,8 +83,8 @@ class Study(_Strict):
     """`score` names the columns that decide, and a gap in them below `margin` needs three seeds.
 
     Trials that all score below `learned_above` are at chance, and choose no learning rate. `seconds` are a run's
-    core-seconds. `repeated` names, by data set, the runs that get three seeds. `tables` are titles by column, and
-    `averages` are sets of folds by title.
+    core-seconds, and `probe_share` is the part of them that a trial gets. `repeated` names, by data set, the runs that
+    get three seeds. `tables` are titles by column, and `averages` are sets of folds by title.
     """
 
     title: str
@@ -97,6 +94,7 @@ class Study(_Strict):
     margin: float = 0.02
     learned_above: float | None = None
     seconds: float
+    probe_share: float = 0.2
     recipe: Sections
     encoders: dict[str, Encoder]
     data: dict[str, Data]
@@ -113,13 +111,9 @@ class Study(_Strict):
 
     def runs(self) -> Iterator[Run]:
         """Yield every run, the first seed of all before any second."""
-        cases = {
-            (data, name, case.variant): case for case in self.cases for data in case.data for name in case.encoders
-        }
-        yield from (Run(data, encoder, case, 0) for (data, encoder, _), case in cases.items())
-        for seed in range(1, ENOUGH_REPEATS):
-            for (data, encoder, variant), case in cases.items():
-                if run_name(encoder, variant) in self.repeated.get(data, ()):
+        for seed, case in product(range(ENOUGH_REPEATS), self.cases):
+            for data, encoder in product(case.data, case.encoders):
+                if seed == 0 or run_name(encoder, case.variant) in self.repeated.get(data, ()):
                     yield Run(data, encoder, case, seed)
 
     def first_run(self, encoder: str) -> Run:
