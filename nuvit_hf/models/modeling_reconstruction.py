@@ -64,7 +64,8 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, CoordinateDecoder):
             initialization.normal_(module.frequencies, std=_COORDINATE_REACH)
-            for index, layer in enumerate(module.values[:-1:2]):  # no layer norm would mend a small start
+            layers = [layer for layer in module.values if isinstance(layer, nn.Linear)]
+            for index, layer in enumerate(layers[:-1]):  # no layer norm would mend a small start
                 start = torch.randn_like(layer.weight) * layer.in_features**-0.5
                 if index == 0:
                     start[:, -self.config.latent_size :].normal_(std=_LATENT_WEIGHT)
