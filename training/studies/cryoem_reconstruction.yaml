@@ -69,6 +69,7 @@ cases:
     recipe:
       model: {decoder_kind: coordinates, decoder_size: 128, num_decoder_layers: 3}
 repeated:
+  linker_1: [mlp, paper]
   mixture: ["mlp, wide decoder", "cartesian_vit, wide decoder", "paper, wide decoder"]
 tables:
   train_fsc_auc: FSC-AUC on the training particles
