@@ -85,16 +85,13 @@ claims:
   - {text: And on a linker's at SNR 1, data: [linker_1], first: paper, others: [mlp, cartesian_vit]}
   - {text: And at SNR 0.1, data: [linker], first: paper, others: [mlp, cartesian_vit]}
   - {text: And on a mixture's, data: [mixture], first: "paper, wide decoder", others: ["mlp, wide decoder", "cartesian_vit, wide decoder"]}
-  - text: And on the hinge with the paper's decoder
+  - &coordinates
+    text: And on the hinge with the paper's decoder
     data: [hinge_large]
     first: paper, coordinate MLP
     others: ["mlp, coordinate MLP", "cartesian_vit, coordinate MLP"]
   - {text: NUViT's latents follow the ring best at SNR 1, data: [hinge_1], first: paper, others: [mlp, cartesian_vit], column: test_trustworthiness}
-  - text: And with the paper's decoder
-    data: [hinge_large]
-    first: paper, coordinate MLP
-    others: ["mlp, coordinate MLP", "cartesian_vit, coordinate MLP"]
-    column: test_trustworthiness
+  - {<<: *coordinates, text: And with the paper's decoder, column: test_trustworthiness}
   - text: NUViT's latents cluster a mixture best
     data: [mixture]
     first: paper, wide decoder
