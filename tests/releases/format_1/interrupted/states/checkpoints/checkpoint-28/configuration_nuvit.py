@@ -1,0 +1,180 @@
+"""The settings of a NUViT model and of the grid that it samples."""
+
+from typing import Any
+
+from huggingface_hub.dataclasses import strict
+from transformers.activations import ACT2FN
+from transformers.configuration_utils import PreTrainedConfig
+
+from .grids import Grid, check_grid
+from .nufft import BACKENDS
+
+_CHOICES = {
+    "token_kind": ("spectral", "wave_packets", "pixels", "slices"),
+    "resampling": ("bilinear", "fourier"),
+    "grid_kind": ("polar", "cartesian"),
+    "representation": ("amplitude_phase", "log_amplitude_phase", "real_imaginary"),
+    "decoder_kind": ("grid", "coordinates"),
+    "pooling": ("cls", "mean"),
+    "nufft_backend": BACKENDS,
+    "hidden_act": tuple(ACT2FN),
+}
+_LARGEST_SLICE_BOX = 192
+_MOST_LOCAL_LAYERS = 16
+_LIMITS = {
+    "hidden_size": 8192,
+    "num_hidden_layers": 128,
+    "num_attention_heads": 128,
+    "intermediate_size": 32768,
+    "image_size": 2048,
+    "num_channels": 128,
+    "patch_size": 2048,
+    "num_shells": 2048,
+    "num_angles": 4096,
+    "num_scales": 8,
+    "num_orientations": 32,
+    "stem_size": 2048,
+    "num_volumes": 256,
+    "latent_size": 128,
+    "decoder_size": 4096,
+    "num_decoder_layers": 16,
+    "num_rings": 32,
+    "num_wedges": 32,
+}
+
+
+@strict
+class NUViTConfig(PreTrainedConfig):
+    """With no arguments, the paper's NUViT-S. The encoder's settings are named as in `ViTConfig`.
+
+    Args:
+        image_size: The side that images are resized to, in pixels.
+        num_channels: 1 for gray, 3 for colour, or any other count.
+        token_kind: "spectral" (the paper's patches of the sampled spectrum), "wave_packets", "pixels" (a plain ViT),
+            or "slices" (for cryo-EM particles with poses; `image_size` is then the box that they are cropped to).
+        resampling: How images are resized: "bilinear", or "fourier", which crops or pads their spectra.
+        patch_size: A token's side: in grid points for spectral tokens, otherwise in pixels.
+        grid_kind: "polar", or "cartesian", where `num_shells` counts rows and `num_angles` columns.
+        max_frequency: The grid's outer edge, as a fraction of Nyquist.
+        full_turn: Sample the whole disc, as complex images need.
+        representation: What spectral tokens hold: "amplitude_phase", "log_amplitude_phase" or "real_imaginary".
+        channel_embedding: Add a learned vector that tells a spectral token which of its two kinds it is.
+        num_scales, num_orientations: The wave packets' octaves, and their wedges per half turn.
+        stem_size: The width of the local layer that mixes wave packets into tokens.
+        num_cell_layers, num_token_layers: Further 3 × 3 residual layers there, on the cells and then on the tokens.
+        num_volumes, num_rings, num_wedges: The volumes that slice tokens match, and their patches of the half disc.
+        num_voxels, volume_grid_size: The voxels inside those volumes' mask, and the side of the grid on which they
+            are sliced. Training sets both; 0 means the whole box, on a grid twice its size.
+        position_bandwidth: σ of the random Fourier features, in cycles per half of the grid or image.
+        pooling: Read out the CLS token ("cls"), or do without one and average the tokens ("mean").
+        symmetric_labels: Classes that a left-right mirror leaves as they are. While all of a classifier's labels are
+            among them, it averages its logits over an image and its mirror image. `model.train()` clears them.
+        nufft_backend: "auto" or "torchkbnufft".
+        latent_size, decoder_size, num_decoder_layers: For reconstruction, the latent's length and the decoder's shape.
+        decoder_kind: "grid", which weights the volumes, or "coordinates", the paper's network over frequencies.
+        decoder_scale: The Fourier value that an output of 1 from that network stands for. Training sets it.
+        num_prototypes, map_layout: The shapes of what is fitted after a reconstruction's training, which sets them.
+    """
+
+    model_type = "nuvit"
+
+    hidden_size: int = 384
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 1536
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: float | int = 0.0
+    attention_probs_dropout_prob: float | int = 0.0
+    initializer_range: float = 0.02
+    layer_norm_eps: float = 1e-6
+    image_size: int = 128
+    num_channels: int = 1
+    token_kind: str = "spectral"
+    resampling: str = "bilinear"
+    patch_size: int = 16
+    grid_kind: str = "polar"
+    num_shells: int = 128
+    num_angles: int = 128
+    max_frequency: float | int = 1.0
+    full_turn: bool = False
+    representation: str = "amplitude_phase"
+    channel_embedding: bool = True
+    num_scales: int = 2
+    num_orientations: int = 6
+    stem_size: int = 64
+    num_cell_layers: int = 0
+    num_token_layers: int = 0
+    num_volumes: int = 12
+    num_rings: int = 3
+    num_wedges: int = 2
+    num_voxels: int = 0
+    volume_grid_size: int = 0
+    position_bandwidth: float | int = 1.0
+    pooling: str = "cls"
+    symmetric_labels: list | None = None
+    nufft_backend: str = "auto"
+    latent_size: int = 8
+    decoder_kind: str = "grid"
+    decoder_scale: float = 1.0
+    decoder_size: int = 64
+    num_decoder_layers: int = 2
+    num_prototypes: int = 0
+    map_layout: dict | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        self.check()
+
+    def check(self) -> None:
+        """Refuse settings that do not fit together. Models check again, since `from_pretrained` can change them."""
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(choices)}.")
+        for name, limit in _LIMITS.items():
+            if not 1 <= getattr(self, name) <= limit:
+                raise ValueError(f"{name} is {getattr(self, name)}, but must be from 1 to {limit}.")
+        for name in ("num_cell_layers", "num_token_layers"):
+            if not 0 <= getattr(self, name) <= _MOST_LOCAL_LAYERS:
+                raise ValueError(f"{name} is {getattr(self, name)}, but must be from 0 to {_MOST_LOCAL_LAYERS}.")
+        for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range", "layer_norm_eps"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} is {getattr(self, name)}, but must be from 0 to 1.")
+        check_grid(self.num_shells, self.num_angles, self.max_frequency)
+        if self.token_kind == "slices" and (self.image_size % 2 or not 8 <= self.image_size <= _LARGEST_SLICE_BOX):
+            raise ValueError(
+                f"image_size is {self.image_size}, but slices need an even box from 8 to {_LARGEST_SLICE_BOX}."
+            )
+        patched = {"spectral": ("num_shells", "num_angles"), "slices": ()}.get(self.token_kind, ("image_size",))
+        for whole, part in [("hidden_size", "num_attention_heads"), *((name, "patch_size") for name in patched)]:
+            if getattr(self, whole) % getattr(self, part):
+                raise ValueError(
+                    f"{whole} is {getattr(self, whole)}, which is not divisible by {part}, {getattr(self, part)}. "
+                    "Change one of them."
+                )
+        if self.symmetric_labels and (self.token_kind == "slices" or self.full_turn or self.grid_kind != "polar"):
+            raise ValueError("Only models of real images, on a polar grid or on pixels, can average over a mirror.")
+        radial_steps = self.num_shells if self.grid_kind == "polar" else min(self.num_shells, self.num_angles) // 4
+        too_coarse = 2**self.num_scales > radial_steps or 2 * self.num_orientations > self.num_angles
+        if self.token_kind == "wave_packets" and too_coarse:
+            raise ValueError(
+                f"A grid of {self.num_shells} × {self.num_angles} is too coarse for these wave packets. "
+                "Raise num_shells and num_angles, or lower num_scales and num_orientations."
+            )
+
+    def resized(self, image_size: int) -> dict[str, int]:
+        """Return the settings with which trained weights read another size. Wave packets keep their grid's density."""
+        names = ("num_shells", "num_angles") if self.token_kind == "wave_packets" else ()
+        grid = {name: round(getattr(self, name) * image_size / self.image_size) for name in names}
+        return {"image_size": image_size, **grid}
+
+    @property
+    def averages_mirror(self) -> bool:
+        """Whether a mirror changes none of the classes. New classes, as in fine-tuning, are not taken to be so."""
+        return bool(self.symmetric_labels) and set((self.id2label or {}).values()) <= set(self.symmetric_labels or ())
+
+    @property
+    def grid(self) -> Grid:
+        """Where the model samples the spectrum of an image that it is given."""
+        return Grid(
+            self.grid_kind, self.num_shells, self.num_angles, self.max_frequency, self.full_turn, self.image_size
+        )
