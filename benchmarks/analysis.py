@@ -19,10 +19,10 @@ from playwright.sync_api import sync_playwright
 from sklearn.manifold import trustworthiness
 from sklearn.metrics import roc_auc_score
 
-from nuvit_hf.analysis.outliers import OUTLIER_SCORE
-from nuvit_hf.analysis.umap_layout import umap_layout
-from nuvit_hf.io.particle_results import ParticleResults
-from nuvit_hf.simulate.particle_table import Junk
+from nuvit_hf.cryoem.analysis.umap import umap_layout
+from nuvit_hf.cryoem.reconstruction.outliers import OUTLIER_SCORE
+from nuvit_hf.cryoem.reconstruction.saved import ParticleResults
+from nuvit_hf.simulate.particles.table import Junk
 from nuvit_hf.workflows import simulate_particles
 
 HINGE = {"preset": "hinge", "count": 20_000, "snr": 0.1, "junk": 0.1, "seed": 1}  # tuning used another seed

@@ -20,7 +20,7 @@ from reconstruction_peers import CRYODRGN_COMMAND, CRYODRGN_VERSION, ONE_THREAD,
 
 from nuvit_hf.io.maps import read_map
 from nuvit_hf.metrics.fsc import fsc, fsc_auc
-from nuvit_hf.models.slicing import taper
+from nuvit_hf.models.particle_slicing import taper
 from nuvit_hf.workflows import simulate_particles
 
 RUNS = Path(__file__).resolve().parents[1] / "runs" / "backprojection"

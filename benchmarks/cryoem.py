@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 from measuring import run_measured, write_results
 
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.particle_source import labelled_particles
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.loading import labelled_particles
+from nuvit_hf.cryoem.ceiling import ceiling_logits
+from nuvit_hf.cryoem.reconstruction.scores import ring_scores
 from nuvit_hf.io import read_particles
-from nuvit_hf.metrics.latents import ring_scores
 from nuvit_hf.workflows import evaluate, simulate_particles
-from nuvit_hf.workflows.ceiling import ceiling_logits
 
 ROOT = Path(__file__).parents[1]
 RUNS = ROOT / "runs" / "cryoem"

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from measuring import run_measured, write_results
 
-from nuvit_hf.io.atomic import refuse_existing
+from nuvit_hf.io.files import refuse_existing
 from nuvit_hf.workflows import evaluate, simulate_mri
 
 RUN = Path(__file__).parents[1] / "runs" / "mri"

@@ -14,10 +14,10 @@ from cryoem import NUVIT
 from measuring import run_measured, write_results
 from reconstruction_peers import DATA, MAP_CLASSES, RUNS, keep_latents
 
+from nuvit_hf.cryoem.reconstruction.scores import latent_scores, true_volumes
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.maps import read_map
 from nuvit_hf.metrics.fsc import per_image_fsc_auc
-from nuvit_hf.workflows.reconstruction_scores import latent_scores, true_volumes
 
 TRUTH = DATA / "truth"
 MASK = torch.from_numpy(read_map(TRUTH / "mask.mrc").density)

@@ -31,7 +31,7 @@ import mrcfile
 import numpy as np
 
 from nuvit_hf.io import read_particles
-from nuvit_hf.io.atomic import atomic_path
+from nuvit_hf.io.files import atomic_path
 from nuvit_hf.io.maps import read_map, write_map
 from nuvit_hf.workflows import simulate_particles
 

@@ -12,14 +12,15 @@ import torch
 from measuring import median_seconds, write_results
 
 from nuvit_hf import NUViTForImageClassification
-from nuvit_hf.data.batches import BatchedArrays
-from nuvit_hf.data.examples import Survey
+from nuvit_hf.classify.recipe import ClassificationRecipe
+from nuvit_hf.train.batches import BatchedArrays
 from nuvit_hf.train.defaults import image_defaults
+from nuvit_hf.train.examples import Survey
 from nuvit_hf.train.hardware import keep_freed_memory
 from nuvit_hf.train.loop import fit
 from nuvit_hf.train.optimizers import make_optimizer
-from nuvit_hf.train.recipe import ClassificationRecipe, read_recipe
-from nuvit_hf.train.spooling import spool
+from nuvit_hf.train.recipe import read_recipe
+from nuvit_hf.train.stages import spool
 
 COUNT, VALIDATION_COUNT = 25_600, 128
 

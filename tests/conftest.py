@@ -7,6 +7,8 @@ from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import settings
+from particle_projects import true_volume, write_project
+from stripes import QUICK, write_classes
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 _hub_home = TemporaryDirectory()  # keeps the tests out of the user's caches
@@ -56,3 +58,36 @@ def launch():
         return result.stdout + result.stderr
 
     return run
+
+
+@pytest.fixture
+def quick():
+    return QUICK
+
+
+@pytest.fixture
+def classes():
+    """Write class folders of stripes."""
+    return write_classes
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished run, its data with train and test folders, and its results."""
+    from nuvit_hf.workflows import train  # only now that the Hub's address is set
+
+    folder = tmp_path_factory.mktemp("trained")
+    write_classes(folder / "data" / "Train")
+    write_classes(folder / "data" / "test", count=5, seed=1)
+    return folder / "run", folder / "data", train(folder / "data", folder / "run", QUICK)
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    """Write a project of particles in a new folder, and return its STAR file."""
+    return lambda **settings: write_project(tmp_path_factory.mktemp("project"), **settings)
+
+
+@pytest.fixture(scope="session")
+def truth():
+    return true_volume

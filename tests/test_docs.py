@@ -13,8 +13,10 @@ from mri_files import phantom, write_dicom_series
 from PIL import Image
 
 from nuvit_hf import workflows
+from nuvit_hf.classify.recipe import ClassificationRecipe
 from nuvit_hf.cli.main import app
-from nuvit_hf.train.recipe import ClassificationRecipe, ReconstructionRecipe, read_recipe
+from nuvit_hf.cryoem.reconstruction.recipe import ReconstructionRecipe
+from nuvit_hf.train.recipe import read_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -12,8 +12,8 @@ import study_data
 from run import Runner
 from study import NAMES, RESULTS, Claim, Study, read_rows, run_name
 
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.loading import load_splits
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.io import InputError
 from nuvit_hf.workflows import simulate_lattices
 

@@ -22,7 +22,6 @@ from nuvit_hf.cli.options import (
     Seed,
     file_options,
 )
-from nuvit_hf.io.spreadsheet import as_text
 
 Data = Annotated[str, Argument(help="Class folders, a table of files, parquet files, a Hub name, or particles.")]
 
@@ -76,6 +75,8 @@ def predict(
     if as_json:
         print(json.dumps(answers))
         return
+    from nuvit_hf.io.tables import as_text  # pandas loads with it
+
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["file", "label", "score"])
     writer.writerows([as_text(row["file"]), as_text(row["label"]), f"{row['score']:.4f}"] for row in answers)

@@ -11,16 +11,7 @@ from typing import Annotated
 import typer
 
 from nuvit_hf import __version__
-from nuvit_hf.cli import (
-    classification,
-    inspection,
-    reconstruction,
-    sharing,
-    simulate_lattices,
-    simulate_mri,
-    simulate_particles,
-    subsets,
-)
+from nuvit_hf.cli import classification, cryoem, inspection, sharing, simulate
 from nuvit_hf.io.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -29,18 +20,16 @@ for command in (
     classification.evaluate,
     classification.predict,
     inspection.inspect,
-    *reconstruction.COMMANDS,
-    *subsets.COMMANDS,
+    *cryoem.COMMANDS,
     sharing.publish,
     sharing.export,
 ):
     app.command()(command)
 
-simulate = typer.Typer(no_args_is_help=True, help="Make simulated data to train on.")
-simulate.command()(simulate_lattices.lattices)
-simulate.command()(simulate_particles.particles)
-simulate.command()(simulate_mri.mri)
-app.add_typer(simulate, name="simulate")
+simulators = typer.Typer(no_args_is_help=True, help="Make simulated data to train on.")
+for command in (simulate.lattices, simulate.particles, simulate.mri):
+    simulators.command()(command)
+app.add_typer(simulators, name="simulate")
 
 
 def _show_version(wanted: bool) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.mrc import open_mrc
+from nuvit_hf.io.maps import open_mrc
 
 Picture = Image.Image | NDArray[Any]
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.io.files import read_array, read_text
 from nuvit_hf.io.pickles import read_numbers
-from nuvit_hf.io.reading import read_array, read_text
 
 Indices = str | Path | ArrayLike
 

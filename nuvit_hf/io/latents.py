@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nuvit_hf.io.errors import InputError, first_line
-from nuvit_hf.io.label_tables import read_table
-from nuvit_hf.io.reading import read_array, read_text
+from nuvit_hf.io.files import read_array, read_text
+from nuvit_hf.io.tables import read_table
 
 _HAS_VALUES = re.compile(r"(?i)^\W*(\d|nan\b|inf\b)|\d[.,]\d")
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")  # but not a spreadsheet's error

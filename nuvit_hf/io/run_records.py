@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nuvit_hf.io.atomic import atomic_path
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.files import atomic_path
 
 FORMAT_VERSION = 1
 RUN_RECORD = "run.json"

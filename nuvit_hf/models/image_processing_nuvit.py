@@ -15,7 +15,7 @@ from .mri_data import KSpace, Scan
 from .mri_images import PLANES, bright_level, pick_slices, reconstruct
 from .pixel_arrays import VALUE_SCALES, channels_first, full_scale
 from .remote_code import class_reference, save_code
-from .slice_tokens import NEEDS_POSES
+from .tokens_particles import NEEDS_POSES
 from .transform import conform, sample_spectrum
 
 _FROM_CONFIG = (

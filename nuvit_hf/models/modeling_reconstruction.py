@@ -1,6 +1,8 @@
 """Heterogeneous reconstruction: a variational autoencoder whose encoder is NUViT."""
 
+import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,17 +12,107 @@ from transformers.utils import ModelOutput
 from transformers.utils.generic import can_return_tuple
 
 from .configuration_nuvit import NUViTConfig
-from .decoders import CoordinateDecoder, GridDecoder, Shortcut
-from .half_disc import ParticleBatch, to_images
 from .modeling_nuvit import NUViTModel, NUViTPreTrainedModel
-from .prototypes import Prototypes
-from .slice_tokens import SliceTokens
-from .state_maps import StateMaps
-from .volumes import NUISANCES, FourierVolumes, SliceFit
+from .particle_batch import ParticleBatch, to_images
+from .particle_maps import StateMaps
+from .particle_volumes import BASIS, NUISANCES, FourierVolumes, SliceFit
+from .precision import full_precision
+from .tokens_particles import SliceTokens
 
-_DECODERS = {"grid": GridDecoder, "coordinates": CoordinateDecoder}
+_COORDINATE_FREQUENCIES = 32
+
 _COORDINATE_REACH = 0.04  # of the box: how far from its middle the coordinate network's waves look, as in cryoDRGN
 _LATENT_WEIGHT = 0.5  # with the waves' own start, the few latent inputs are drowned out and go unused
+
+
+def _perceptron(inputs: int, outputs: int, config: NUViTConfig) -> nn.Sequential:
+    widths = [inputs] + [config.decoder_size] * config.num_decoder_layers
+    hidden = [module for pair in pairwise(widths) for module in (nn.Linear(*pair), nn.GELU())]
+    return nn.Sequential(*hidden, nn.Linear(widths[-1], outputs))
+
+
+class Shortcut(nn.Module):
+    """A linear map that starts as the identity, as far as its shape allows.
+
+    With one in the encoder and one in the decoder, a new model is a probabilistic PCA and learns from its first step.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return values @ self.weight.T
+
+
+class GridDecoder(nn.Module):
+    """`V(z) = V₀ + Σ cₖ(z) Vₖ`: a small network weights the model's volumes, whose slices are already at hand."""
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__()
+        self.coefficients = _perceptron(config.latent_size, config.num_volumes, config)
+        self.shortcut = Shortcut(config.latent_size, config.num_volumes)
+
+    def forward(self, latents: torch.Tensor, fit: SliceFit, batch: ParticleBatch) -> torch.Tensor:
+        """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.gain`."""
+        coefficients = (self.coefficients(latents) + self.shortcut(latents)).float() * fit.contrast[:, None]
+        with full_precision(coefficients):
+            return fit.basis_gain(coefficients)
+
+
+class CoordinateDecoder(nn.Module):
+    """The paper's decoder, after cryoDRGN's: a network that is run once for every Fourier pixel."""
+
+    frequencies: torch.Tensor
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", torch.empty(3, _COORDINATE_FREQUENCIES, dtype=torch.float32))
+        self.values = _perceptron(2 * _COORDINATE_FREQUENCIES + config.latent_size, 2, config)
+        self.scale = config.decoder_scale
+
+    def forward(self, latents: torch.Tensor, fit: SliceFit, batch: ParticleBatch) -> torch.Tensor:
+        """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.gain`."""
+        # Points are flipped as the stencil's are, so the network learns one half of the symmetric spectrum.
+        with full_precision(latents):
+            points = fit.points @ batch.rotations[:, :2].float()
+            points = torch.where(fit.stencil.flipped[..., None], -points, points)
+            phase = points @ (2 * math.pi * self.frequencies.float())
+        waves = (phase.cos().to(latents), phase.sin().to(latents))
+        inputs = torch.cat([*waves, latents[:, None].expand(-1, phase.shape[1], -1)], -1)
+        gains = self.scale * fit.ctf * fit.contrast[:, None]
+        prediction = (self.values(inputs).float() * gains[..., None]).flatten(1)
+        with full_precision(prediction):
+            return fit.gain(prediction.square().sum(1), (prediction[:, None] @ fit.design[..., : BASIS.start])[:, 0])
+
+
+def prototype_posterior(
+    gram: torch.Tensor, matches: torch.Tensor, coefficients: torch.Tensor, prior: torch.Tensor
+) -> torch.Tensor:
+    """Return `(N, A)` probabilities of prototypes with `(A, K)` coefficients, given `SliceFit.normal_equations`."""
+    squares = gram.flatten(1) @ (coefficients[:, :, None] * coefficients[:, None]).flatten(1).T
+    posterior = (matches @ coefficients.T - squares / 2 + prior.log()).softmax(1)
+    return posterior * (posterior > 1e-12)  # subnormal numbers would slow every product with it
+
+
+class Prototypes(nn.Module):
+    """Discrete states: each one's coefficients on the model's volumes, its share, and its place among the latents."""
+
+    coefficients: torch.Tensor
+    prior: torch.Tensor
+    places: torch.Tensor
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__()
+        for name, shape in (("coefficients", [config.num_volumes]), ("prior", []), ("places", [config.latent_size])):
+            self.register_buffer(name, torch.empty(config.num_prototypes, *shape, dtype=torch.float32))
+
+    def forward(self, fit: SliceFit) -> torch.Tensor:
+        """Return each particle's `(B, latent_size)` expected place."""
+        return prototype_posterior(*fit.normal_equations(), self.coefficients, self.prior) @ self.places
+
+
+_DECODERS = {"grid": GridDecoder, "coordinates": CoordinateDecoder}
 
 
 @dataclass

@@ -3,12 +3,29 @@
 import torch
 from torch.nn.functional import interpolate
 
+from .cache import cached_tables
 from .grids import Grid
 from .nufft import NUFFT, GriddingPlan, plan_gridding, traceable_transform
-from .resampling import fourier_resize
-from .tables import cached_tables
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, as in Pillow
+
+
+def fourier_resize(values: torch.Tensor, size: int, dims: int) -> torch.Tensor:
+    """Bring the last `dims` axes of a real array to `size`, keeping the mean, the field of view and the centre.
+
+    Only frequencies below both sizes' Nyquist are kept. The centre is index `n // 2`.
+    """
+    for axis in range(-dims, 0):
+        if values.shape[axis] != size:
+            spectrum = torch.fft.rfft(torch.fft.ifftshift(values, axis), dim=axis, norm="forward")
+            spectrum = spectrum.narrow(axis, 0, (min(size, values.shape[axis]) + 1) // 2)
+            values = torch.fft.fftshift(torch.fft.irfft(spectrum, size, axis, norm="forward"), axis)
+    return values
+
+
+def crop_volume(volumes: torch.Tensor, size: int) -> torch.Tensor:
+    """Bring `(..., D, D, D)` volumes to another box and keep their spectra's values, so that slices still fit."""
+    return fourier_resize(volumes, size, 3) * (volumes.shape[-1] / size) ** 3
 
 
 def conform(images: torch.Tensor, num_channels: int, image_size: int, resampling: str) -> torch.Tensor:

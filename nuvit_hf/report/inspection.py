@@ -1,21 +1,27 @@
 """The pictures that `nuvit inspect` draws."""
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass, field
 
 import numpy as np
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from nuvit_hf.io import Particles
-from nuvit_hf.report.maps import show_fsc, show_projections
+from nuvit_hf.models.mri_data import KSpace, Scan
+from nuvit_hf.models.mri_images import PLANES
 from nuvit_hf.report.plots import show_image, show_spectrum
 
+_EDGES = ("front up, patient's right on the left", "head up, patient's right on the left", "head up, front on the left")
+_MOST_POINTS = 200_000
 
-class QuickMap(NamedTuple):
-    """A `(D, D, D)` backprojection and its `(D // 2,)` half-map FSC."""
 
-    density: NDArray[np.float32]
-    curve: NDArray[np.float32]
+@dataclass
+class Findings:
+    """`problems` would give a wrong result or none. `notes` limit what the file can be used for."""
+
+    facts: dict[str, str]
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
 
 
 def image_figure(image: NDArray[np.float32]) -> Figure:
@@ -27,43 +33,34 @@ def image_figure(image: NDArray[np.float32]) -> Figure:
     return figure
 
 
-def map_figure(density: NDArray[np.float32]) -> Figure:
-    """Draw a `[z, y, x]` map."""
-    figure = Figure(figsize=(9, 3.3))
-    show_projections(list(figure.subplots(1, 3)), density)
+def scan_figure(scan: Scan) -> Figure:
+    """Draw the middle slice across each axis, to scale. A scan with no geometry shows its stored slices alone."""
+    across = [axis for axis in range(3) if 1 not in np.delete(scan.voxels.shape, axis)] if scan.spacing_mm else [0]
+    figure = Figure(figsize=(4 * len(across), 4.3))
+    for axis, axes in zip(across, figure.subplots(1, len(across), squeeze=False)[0], strict=True):
+        image = scan.voxels.take(scan.voxels.shape[axis] // 2, axis)
+        show_image(axes, image[None, :: -1 if axis else 1])
+        if scan.spacing_mm:
+            axes.set(title=f"{PLANES[axis].capitalize()}: {_EDGES[axis]}")
+            axes.set_aspect(np.divide(*np.delete(scan.spacing_mm, axis)))
     return figure
 
 
-def _distributions(panel: SubFigure, particles: Particles) -> None:
-    views, defocus = panel.subplots(1, 2)
-    views.set(title="Views, in cells of equal area", xlabel="Rot (°)", ylabel="cos Tilt")
-    defocus.set(title="Defocus", xlabel="µm", ylabel="Particles")
-    if particles.rotations is not None:
-        x, y, z = np.nan_to_num(particles.rotations[:, 2].T)
-        rows = int(np.clip(np.sqrt(len(particles) / 40), 6, 30))
-        cells = views.hist2d(np.degrees(np.arctan2(y, x)), z, (2 * rows, rows), range=[(-180, 180), (-1, 1)], vmin=0)
-        panel.colorbar(cells[3], ax=views, label="Particles")
-    if particles.defocus_u is not None:
-        defocus.hist(particles.defocus_u[np.isfinite(particles.defocus_u)] / 1e4, 50)
-    for axes, values in ((views, particles.rotations), (defocus, particles.defocus_u)):
-        if values is None:
-            axes.text(0.5, 0.5, "not given", ha="center", transform=axes.transAxes)
-
-
-def particle_figure(particles: Particles, pictures: NDArray[np.float32] | None, quick_map: QuickMap | None) -> Figure:
-    """Draw the distributions of view and defocus, with any `(N, 1, D, D)` sample images and any backprojection."""
-    rows = 1 + (pictures is not None) + (quick_map is not None)
-    figure = Figure(figsize=(11, 3 * rows))
-    panels = list(figure.subfigures(rows, squeeze=False)[:, 0])
-    if pictures is not None:
-        panel = panels.pop(0)
-        panel.suptitle("A sample of the particles, centred and blurred")
-        for number, picture in enumerate(pictures, 1):
-            show_image(panel.add_subplot(2, 8, number), picture)
-    _distributions(panels[0], particles)
-    if quick_map is not None:
-        panels[1].suptitle("A quick backprojection. If poses, CTF and sign are right, the molecule is light on dark")
-        *projections, curve = panels[1].subplots(1, 4)
-        show_projections(projections, quick_map.density)
-        show_fsc(curve, quick_map.curve, particles.field_of_view_angstrom or np.nan)
+def kspace_figure(kspace: KSpace, image: NDArray[np.float32]) -> Figure:
+    """Draw one slice's samples, coloured by their amplitude over all coils, beside its `(H, W)` reconstruction."""
+    figure = Figure(figsize=(10, 4.8))
+    left, right = figure.subplots(1, 2)
+    amplitude = np.linalg.norm(kspace.values[0].astype(np.complex128), axis=0)
+    logarithm = np.ma.log10(amplitude)
+    logarithm = logarithm.clip(min=np.percentile(logarithm.compressed(), 2))
+    if kspace.trajectory is None:
+        left.imshow(logarithm, cmap="magma", extent=(-1, 1, 1, -1), interpolation="antialiased")
+    else:
+        step = math.ceil(len(amplitude) / _MOST_POINTS)
+        ky, kx = kspace.trajectory[::step].T / math.pi
+        left.scatter(kx, ky, c=logarithm[::step], s=2, cmap="magma", linewidths=0, rasterized=True)
+    left.set(title="Sampling, and log amplitude (white is not measured)", xlim=(-1, 1), ylim=(1, -1), aspect=1)
+    left.set(xlabel="kx / Nyquist", ylabel="ky / Nyquist")
+    show_image(right, image[None])
+    right.set_title("Zero-filled reconstruction, root sum of squares")
     return figure

@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments
 
-from nuvit_hf.io.saved_tensors import SAVE_SECONDS
 from nuvit_hf.train.processes import from_main, is_main, processes
+from nuvit_hf.train.stages import SAVE_SECONDS
 
 _COMPLETE = "complete"
 logger = logging.getLogger(__name__)

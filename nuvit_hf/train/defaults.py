@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from nuvit_hf.data.examples import Survey
-from nuvit_hf.models.slicing import even_size
+from nuvit_hf.train.examples import Survey
 from nuvit_hf.train.hardware import fastest_precision
 from nuvit_hf.train.recipe import Settings
 
@@ -99,50 +98,3 @@ def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Set
         training["weight_decay"] = 0.2
     data = {"value_scale": survey.value_scale}
     return {"data": data, "model": model | derived, "augmentation": augmentation, "training": training}
-
-
-def classification_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
-    """Return the recipe for any kind of labelled data. Particles get slice tokens if they have poses."""
-    if survey.kind in ("images", "scans"):
-        return image_defaults(survey, count, device, chosen)
-    if chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spectral") == "slices":
-        model = {"token_kind": "slices", "image_size": min(survey.side, 48 if device.type == "cpu" else 64)}
-        model |= {"num_volumes": 48, "num_rings": 3, "num_wedges": 2}
-        model |= encoder_settings(chosen.get("hidden_size", 64), 2) | {"pooling": "cls"}
-        training = schedule(count, 300_000, 20, 256, device) | {"class_balance": 1.0}
-        return {"model": model, "training": training}
-    paper = {"token_kind": "spectral", "resampling": "fourier", "image_size": min(survey.side, 64)}
-    recipe = image_defaults(survey, count, device, paper | chosen)
-    # A particle turned or mirrored is another view of the same molecule.
-    return recipe | {"augmentation": {"shift": 1 / 32, "turn": True}}
-
-
-def needs_refit(counts: dict[str, int]) -> bool:
-    """Tell from the splits' sizes whether groups as large as folds have held out far more than validation needs."""
-    return "test" in counts and counts["validation"] > counts["train"] / 4 and counts["train"] > 100
-
-
-def for_fine_tuning(defaults: Settings, model: Settings) -> Settings:
-    """Adapt a default recipe to start from a trained model with these settings."""
-    return defaults | {"model": model, "training": defaults["training"] | {"learning_rate": 2e-3}}
-
-
-def reconstruction_defaults(
-    box: int, pixel_size: float, count: int, device: torch.device, chosen: Settings, many_species: bool
-) -> Settings:
-    """Return the recipe for `count` training particles. Training sees them at about 12 Å a pixel."""
-    band = min(box, max(32, min(even_size(box * pixel_size / 12), 48 if device.type == "cpu" else 64)))
-    model: Settings = {"token_kind": "slices", "image_size": band, "num_volumes": 12, "latent_size": 6}
-    model |= encoder_settings(chosen.get("hidden_size", 96 if many_species else 48), 1 if many_species else 2) | {
-        "pooling": "cls"
-    }
-    maps = {}
-    if many_species:
-        model |= {"num_volumes": 56, "latent_size": 20, "decoder_size": 256}
-        maps = {"num_prototypes": 200, "num_changes": 64}
-    if chosen.get("token_kind", "slices") != "slices":
-        survey = Survey("particles", band, 1, "as_stored", False)
-        model = image_defaults(survey, count, device, model | chosen)["model"]
-    training = schedule(count, 200_000 if many_species else 150_000, 20, 256, device)
-    training |= {"precision": "float32", "learning_rate": 0.01 if many_species else 0.012}
-    return {"data": {"many_species": many_species}, "model": model, "training": training, "maps": maps}

@@ -15,16 +15,15 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArgu
 from transformers.trainer_callback import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from nuvit_hf.data.batches import Batch, BatchedArrays, keep_batch
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.saved_tensors import writing_tensors
+from nuvit_hf.train.batches import Batch, BatchedArrays, Steps, keep_batch
 from nuvit_hf.train.checkpoints import Checkpoints, last_checkpoint
 from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
 from nuvit_hf.train.processes import is_main, processes
 from nuvit_hf.train.recipe import Recipe, Schedule
 from nuvit_hf.train.run_folder import CHECKPOINTS
-from nuvit_hf.train.steps import Steps
+from nuvit_hf.train.stages import writing_tensors
 
 _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10

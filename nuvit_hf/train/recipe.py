@@ -7,7 +7,6 @@ import yaml
 from huggingface_hub.errors import StrictDataclassError
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 
-from nuvit_hf.data.augmentation import Augmentation
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.train.settings_files import SettingsSource, origin_of, read_settings, unknown_key
@@ -27,50 +26,17 @@ MODEL_SETTINGS = {
 }
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class SplitOptions(_Section):
+class SplitOptions(Section):
     """With no fraction, a tenth of the examples is held out, up to 2,500."""
 
     validation_fraction: float | None = Field(default=None, gt=0, lt=1)
 
 
-class DataOptions(SplitOptions):
-    """How labelled data is read. Whatever is None is found from the data.
-
-    With `refit`, training goes on for half as many epochs again with the validation split added, once that is scored.
-    """
-
-    label_column: str | None = None
-    group_by: str | None = None
-    refit: bool | None = None
-    value_scale: Literal["8_bit", "as_stored", "bright_level"] | None = None
-    num_slices: int = Field(default=16, ge=1, le=1024)
-    slice_plane: Literal["axial", "coronal", "sagittal"] | None = None
-    field_of_view_mm: float | None = Field(default=None, gt=0, le=2000)
-
-
-class ParticleOptions(SplitOptions):
-    """`many_species` chooses defaults for a mixture of unrelated molecules. If None, the check of the poses decides."""
-
-    check_poses: bool = True
-    many_species: bool | None = None
-
-
-class MapOptions(_Section):
-    """The states' maps are the consensus plus at most `num_changes` changes, on a box of at most `box_size`.
-
-    With `num_prototypes`, that many discrete states are fitted first, and place the particles among the latents.
-    """
-
-    num_prototypes: int = Field(default=0, ge=0, le=2048)
-    num_changes: int = Field(default=24, ge=1, le=256)
-    box_size: int = Field(default=128, ge=16, le=512, multiple_of=2)
-
-
-class Schedule(_Section):
+class Schedule(Section):
     """How the weights are fitted. `batch_size` is the total over all processes.
 
     An example's weight in the loss is its class's count to the power of minus `class_balance`.
@@ -88,7 +54,7 @@ class Schedule(_Section):
     precision: Literal["float32", "bfloat16"] = "float32"
 
 
-class Recipe(_Section):
+class Recipe(Section):
     """What every task's recipe has. `model` holds `NUViTConfig` settings."""
 
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -124,16 +90,6 @@ class Recipe(_Section):
     def as_yaml(self, compact: bool = False) -> str:
         """Return text that `read_recipe` reads back, with a line for each key or, if `compact`, fewer."""
         return yaml.safe_dump(self.model_dump(), sort_keys=False, default_flow_style=None if compact else False)
-
-
-class ClassificationRecipe(Recipe):
-    data: DataOptions = DataOptions()
-    augmentation: Augmentation = Augmentation()
-
-
-class ReconstructionRecipe(Recipe):
-    data: ParticleOptions = ParticleOptions()
-    maps: MapOptions = MapOptions()
 
 
 Kind = TypeVar("Kind", bound=Recipe)

@@ -13,13 +13,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from nuvit_hf import __version__
-from nuvit_hf.io.atomic import SCRATCH_PREFIX
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.files import SCRATCH_PREFIX
 from nuvit_hf.io.run_records import FORMAT_VERSION, RUN_RECORD, Record, read_record, write_record
-from nuvit_hf.io.saved_tensors import writing_tensors
 from nuvit_hf.train.hardware import describe_hardware
 from nuvit_hf.train.processes import from_main, is_main, processes
 from nuvit_hf.train.recipe import Recipe
+from nuvit_hf.train.stages import writing_tensors
 
 CHECKPOINTS = "checkpoints"
 _LOCK = ".lock"

@@ -9,21 +9,21 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from nuvit_hf.analysis.backprojection import filter_shells, flatten_outside, fsc_gains, wiener_gains
-from nuvit_hf.analysis.masks import automatic_mask, sphere
-from nuvit_hf.analysis.sharpening import apply_b_factor, check_b_factor, flip_hand
-from nuvit_hf.analysis.sign import SURE_SIGN
-from nuvit_hf.data.particle_stream import ParticleStream
+from nuvit_hf.cryoem.backprojection import filter_shells, flatten_outside, fsc_gains, wiener_gains
+from nuvit_hf.cryoem.calibration import SURE_SIGN
+from nuvit_hf.cryoem.consensus import backproject_halves
+from nuvit_hf.cryoem.figures import independence_text, write_fsc
+from nuvit_hf.cryoem.masks import automatic_mask, sphere
+from nuvit_hf.cryoem.reconstruction.saved import finished_record
+from nuvit_hf.cryoem.selection import Selection, choose_particles, is_narrowed
+from nuvit_hf.cryoem.sharpening import apply_b_factor, check_b_factor, flip_hand
+from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io import InputError, Particles
-from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.maps import read_mask, write_map
-from nuvit_hf.io.subsets import original_rows
+from nuvit_hf.io.particles.subsets import original_rows
 from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, corrected_fsc, resolution
-from nuvit_hf.report.backprojection import independence_text, write_fsc
 from nuvit_hf.train.hardware import keep_freed_memory
-from nuvit_hf.workflows.consensus import backproject_halves
-from nuvit_hf.workflows.run_particles import finished_record
-from nuvit_hf.workflows.selection import Selection, choose_particles, is_narrowed
 
 MIN_BOX = 16
 _LEAST_SIGNAL = 0.04  # the share of a shell's power that counts as signal, however little the halves agree

@@ -6,18 +6,19 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.examples import Examples
-from nuvit_hf.data.loading import load_splits
-from nuvit_hf.data.splits import Splits
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.inference import class_names, classify
+from nuvit_hf.classify.loading import load_splits
+from nuvit_hf.classify.recipe import ClassificationRecipe
+from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.file_options import FileOptions, separate
+from nuvit_hf.io.items import FileOptions, separate
 from nuvit_hf.io.run_records import TRAINED_ON, read_record
 from nuvit_hf.metrics.classification import score_logits
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
-from nuvit_hf.train.recipe import ClassificationRecipe
-from nuvit_hf.workflows.ceiling import ceiling_scores
-from nuvit_hf.workflows.inference import class_names, classify, load_config, load_model
+from nuvit_hf.train.examples import Examples
+from nuvit_hf.train.saved_models import load_config, load_model
+from nuvit_hf.train.splits import Splits
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def evaluate(
     if load_config(model).map_layout:
         if true_volumes is None:
             raise InputError(f"{model} is a reconstruction, which is scored against true maps. Give --true-volumes.")
-        from nuvit_hf.workflows.reconstruction_scores import score_reconstruction
+        from nuvit_hf.cryoem.reconstruction.scores import score_reconstruction
 
         return score_reconstruction(model, data, Path(true_volumes), label_column, **separate(files)[0])
     classifier, processor = load_model(model, NUViTForImageClassification)

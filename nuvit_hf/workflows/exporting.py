@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.classify.inference import class_names
 from nuvit_hf.io.errors import InputError, needs_extra
+from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
-from nuvit_hf.workflows.inference import class_names, load_model
+from nuvit_hf.train.saved_models import load_model
 
 _TOLERANCE = 0.01  # of the logits' spread
 

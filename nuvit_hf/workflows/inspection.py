@@ -1,5 +1,7 @@
 """`nuvit inspect`: what a file holds, what is wrong with it, and a picture."""
 
+import math
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Unpack
@@ -7,20 +9,22 @@ from typing import Unpack
 import numpy as np
 from matplotlib.figure import Figure
 
+from nuvit_hf.cryoem.figures import map_figure
+from nuvit_hf.cryoem.inspection import inspect_particles
 from nuvit_hf.io import InputError, read_particles
-from nuvit_hf.io.atomic import atomic_path, refuse_existing
-from nuvit_hf.io.file_options import FileOptions, separate
+from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.images import read_image
-from nuvit_hf.io.items import kind_of_item
-from nuvit_hf.io.maps import read_map
-from nuvit_hf.io.mrc import open_mrc
-from nuvit_hf.io.particle_files import holds_particles
-from nuvit_hf.io.scans import holds_scan
+from nuvit_hf.io.items import FileOptions, kind_of_item, separate
+from nuvit_hf.io.kspace import KSpaceOptions, read_kspace
+from nuvit_hf.io.maps import open_mrc, read_map
+from nuvit_hf.io.particles import holds_particles
+from nuvit_hf.io.scans import holds_scan, read_scan
+from nuvit_hf.models.mri_images import acquired_plane, reconstruct
 from nuvit_hf.models.pixel_arrays import channels_first
-from nuvit_hf.report.inspection import image_figure, map_figure
+from nuvit_hf.report.inspection import Findings, image_figure, kspace_figure, scan_figure
 from nuvit_hf.report.page import plot_style
-from nuvit_hf.workflows.mri_inspection import inspect_kspace, inspect_scan
-from nuvit_hf.workflows.particle_inspection import Findings, inspect_particles
+
+_NEARLY_FULL = 0.7  # partial Fourier and rounded corners leave more than this
 
 
 @plot_style()
@@ -92,3 +96,45 @@ def _inspect_image(path: Path) -> tuple[Findings, Figure]:
     if not finite.all():
         findings.problems.append(f"{(~finite).sum():,} values are NaN or infinite. Replace them.")
     return findings, image_figure(np.where(finite, values, 0))
+
+
+def inspect_scan(path: Path) -> tuple[Findings, Figure]:
+    """Describe a scan's geometry, and nothing else of its header."""
+    scan = read_scan(path)
+    findings = Findings({"Holds": "a scan of {2} × {1} × {0} voxels".format(*scan.voxels.shape)})
+    if scan.spacing_mm is None:
+        findings.notes.append("It has no geometry, so its slices are read as they are stored.")
+    else:
+        findings.facts["Voxel size"] = "{2:.3g} × {1:.3g} × {0:.3g} mm".format(*scan.spacing_mm)
+        findings.facts["Axes"] = "right to left, front to back, feet to head"
+        findings.facts["Slices"] = acquired_plane(scan)
+    findings.facts["Values"] = f"{scan.voxels.min():.4g} to {scan.voxels.max():.4g}"
+    if scan.voxels.min() == scan.voxels.max():
+        findings.problems.append("Every voxel has the same value.")
+    return findings, scan_figure(scan)
+
+
+def inspect_kspace(path: Path, options: KSpaceOptions) -> tuple[Findings, Figure]:
+    """Describe k-space, and reconstruct its middle slice."""
+    kspace = read_kspace(path, **options)
+    slices, coils, *sizes = kspace.values.shape
+    middle, trajectory = slice(slices // 2, slices // 2 + 1), kspace.trajectory
+    if trajectory is not None and trajectory.ndim == 3:
+        trajectory = trajectory[slices // 2]
+    shown = replace(kspace, values=kspace.values[middle], trajectory=trajectory)
+    image = reconstruct(shown).voxels[0]
+
+    kind = "Cartesian" if trajectory is None else "non-Cartesian"
+    findings = Findings({"Holds": f"{kind} k-space of {slices} slice(s) from {coils} coil(s)"})
+    if trajectory is None:
+        share = float(shown.values[0].any(0).mean())
+        findings.facts["Sampling"] = f"{share:.0%} of a grid of {sizes[0]} × {sizes[1]}"
+    else:
+        cells = np.unique(np.round(trajectory * np.array(kspace.shape) / (2 * math.pi)), axis=0)
+        share = min(1, len(cells) / (math.pi / 4 * math.prod(kspace.shape or ())))
+        reach = np.abs(trajectory).max() / math.pi
+        findings.facts["Sampling"] = f"{sizes[0]:,} samples out to {reach:.0%} of Nyquist, over {share:.0%} of the disc"
+    findings.facts["Image"] = "{} × {} pixels".format(*image.shape)
+    if share < _NEARLY_FULL:
+        findings.notes.append("It is undersampled. A model sees the artefacts, so train on data that has them too.")
+    return findings, kspace_figure(shown, image)

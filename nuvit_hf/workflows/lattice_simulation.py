@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
-from nuvit_hf.io.atomic import atomic_path, refuse_existing
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.simulate.lattices import LATTICES, lattice_image
 
 

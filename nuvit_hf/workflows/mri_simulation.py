@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.image_source import ImageSource
-from nuvit_hf.data.loading import TABLE_NAME, load_splits
-from nuvit_hf.data.splits import split_named
-from nuvit_hf.io.atomic import atomic_path, refuse_existing
-from nuvit_hf.io.csv_tables import write_csv
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.loading import TABLE_NAME, load_splits
+from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.files import atomic_path, refuse_existing
+from nuvit_hf.io.tables import write_csv
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.simulate.mri import Acquisition
+from nuvit_hf.train.saved_models import load_config, load_processor
 from nuvit_hf.train.settings_files import read_settings
-from nuvit_hf.workflows.inference import load_config, load_processor
+from nuvit_hf.train.splits import split_named
 
 MIN_SIZE, MAX_SIZE = 16, 1024
 logger = logging.getLogger(__name__)

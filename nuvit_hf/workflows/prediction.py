@@ -7,11 +7,12 @@ from typing import Any, Unpack
 import numpy as np
 from scipy.special import expit, softmax
 
-from nuvit_hf.data.loading import load_unlabelled
+from nuvit_hf.classify.inference import class_names, classify
+from nuvit_hf.classify.loading import load_unlabelled
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.file_options import FileOptions
+from nuvit_hf.io.items import FileOptions
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
-from nuvit_hf.workflows.inference import class_names, classify, load_model
+from nuvit_hf.train.saved_models import load_model
 
 
 def predict(

@@ -5,12 +5,12 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfApi, get_token
 
-from nuvit_hf.io.atomic import atomic_path, refuse_existing
 from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.run_records import read_record
 from nuvit_hf.report.model_card import About, model_card, moved_card
+from nuvit_hf.train.saved_models import load_any_model
 from nuvit_hf.train.settings_files import SettingsSource, read_settings
-from nuvit_hf.workflows.inference import load_any_model
 
 
 def publish(

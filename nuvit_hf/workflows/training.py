@@ -7,25 +7,24 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.examples import Examples
-from nuvit_hf.data.loading import load_splits
-from nuvit_hf.data.splits import Splits, training_splits
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.fitting import ClassifierFitting, Pretrained, resolve_recipe
+from nuvit_hf.classify.loading import load_splits
+from nuvit_hf.classify.recipe import ClassificationRecipe, needs_refit
+from nuvit_hf.classify.report import classification_report
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.file_options import FileOptions
+from nuvit_hf.io.items import FileOptions
 from nuvit_hf.io.run_records import TRAINED_ON, Record
 from nuvit_hf.metrics.classification import FEWEST_GROUPS, score_intervals, score_logits
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
-from nuvit_hf.report.classification import classification_report
-from nuvit_hf.train.defaults import needs_refit
+from nuvit_hf.train.examples import Examples
 from nuvit_hf.train.hardware import best_device
 from nuvit_hf.train.loop import History
 from nuvit_hf.train.processes import is_main
-from nuvit_hf.train.recipe import ClassificationRecipe, read_recipe
+from nuvit_hf.train.recipe import read_recipe
 from nuvit_hf.train.run_folder import CHECKPOINTS, claim, finishing, refuse_foreign
 from nuvit_hf.train.settings_files import SettingsSource
-from nuvit_hf.workflows.classifier_fitting import ClassifierFitting, resolve_recipe
-from nuvit_hf.workflows.fine_tuning import Pretrained
+from nuvit_hf.train.splits import Splits, training_splits
 
 logger = logging.getLogger(__name__)
 

@@ -13,12 +13,15 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 from transformers import AutoImageProcessor, AutoModel
 
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.loading import load_splits
-from nuvit_hf.models.half_disc import CPU, half_disc
-from nuvit_hf.train.recipe import ClassificationRecipe, ReconstructionRecipe, read_recipe
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.inference import classify
+from nuvit_hf.classify.loading import load_splits
+from nuvit_hf.classify.recipe import ClassificationRecipe
+from nuvit_hf.cryoem.reconstruction.recipe import ReconstructionRecipe
+from nuvit_hf.models.particle_batch import CPU, half_disc
+from nuvit_hf.train.recipe import read_recipe
+from nuvit_hf.train.saved_models import load_any_model
 from nuvit_hf.workflows import evaluate, publish, simulate_particles
-from nuvit_hf.workflows.inference import classify, load_any_model
 
 ROOT = Path(__file__).parents[2]
 MEGABYTES = {"nuvit-cifar10": 4, "nuvit-cifar100": 4, "nuvit-cryoem-igg1d": 3, "nuvit-cryoem-reconstruction": 3}

@@ -2,18 +2,6 @@ import os
 import shutil
 
 import pytest
-from particle_projects import true_volume, write_project
-
-
-@pytest.fixture(scope="session")
-def project(tmp_path_factory):
-    """Write a project in a new folder, and return its STAR file."""
-    return lambda **settings: write_project(tmp_path_factory.mktemp("project"), **settings)
-
-
-@pytest.fixture(scope="session")
-def truth():
-    return true_volume
 
 
 @pytest.fixture(scope="module")

@@ -18,10 +18,11 @@ from typer.testing import CliRunner
 
 from nuvit_hf import workflows
 from nuvit_hf.cli.main import app
+from nuvit_hf.cryoem.analysis import explorer
+from nuvit_hf.cryoem.reconstruction import results as reconstruction_results
+from nuvit_hf.cryoem.reconstruction.saved import run_particles
 from nuvit_hf.io import InputError
-from nuvit_hf.report import explorer
-from nuvit_hf.workflows import analyze, reconstruct, reconstruction, reconstruction_results, select
-from nuvit_hf.workflows.run_particles import run_particles
+from nuvit_hf.workflows import analyze, reconstruct, reconstruction, select
 
 RECIPE = {
     "model": {"image_size": 16, "hidden_size": 24, "num_hidden_layers": 1, "num_volumes": 5},
@@ -171,7 +172,7 @@ def rigid(project, tmp_path_factory):
         with pytest.raises(InputError, match="are saved in .* nuvit analyze"):
             reconstruct(subset, out, recipe, indices=np.arange(100, 600, 2))
         patch.undo()
-        patch.setattr(reconstruction, "fit", None)  # the second call must not train again
+        patch.setattr(reconstruction, "fit_reconstruction", None)  # the second call must not train again
         reconstruct(subset, out, recipe, indices=np.arange(100, 600, 2))
     return SimpleNamespace(star=star, subset=subset, out=out)
 

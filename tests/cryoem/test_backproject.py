@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from typer.testing import CliRunner
 
-from nuvit_hf.analysis.sharpening import apply_b_factor, flip_hand
 from nuvit_hf.cli.main import app
+from nuvit_hf.cryoem.reconstruction.saved import describe_file
+from nuvit_hf.cryoem.sharpening import apply_b_factor, flip_hand
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.metrics.fsc import corrected_fsc, resolution
 from nuvit_hf.workflows import backproject
-from nuvit_hf.workflows.run_particles import describe_file
 
 
 def correlation(first, second):

@@ -5,13 +5,14 @@ import pytest
 import torch
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.loading import load_splits
-from nuvit_hf.data.particle_source import ParticleSource
-from nuvit_hf.data.splits import training_splits
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.loading import load_splits
+from nuvit_hf.cryoem import class_volumes
+from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.io import InputError, read_particles
-from nuvit_hf.train import spooling
-from nuvit_hf.workflows import evaluate, predict, slice_classifier, train
+from nuvit_hf.train import stages
+from nuvit_hf.train.splits import training_splits
+from nuvit_hf.workflows import evaluate, predict, train
 
 QUICK = {"model": {"hidden_size": 24}, "training": {"epochs": 3, "batch_size": 32}}
 POSES = ["rlnAngleRot", "rlnAngleTilt", "rlnAnglePsi"]
@@ -113,8 +114,8 @@ def test_bad_particles_stop_the_run_with_nothing_written(project, tmp_path, edit
 
 
 def test_the_volumes_resume_after_a_kill(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(spooling, "NOTE_SECONDS", 0)
-    difference, calls = slice_classifier.class_difference, []
+    monkeypatch.setattr(stages, "NOTE_SECONDS", 0)
+    difference, calls = class_volumes.class_difference, []
 
     def die_at_the_third(*arguments):
         calls.append(None)
@@ -122,7 +123,7 @@ def test_the_volumes_resume_after_a_kill(run, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return difference(*arguments)
 
-    monkeypatch.setattr(slice_classifier, "class_difference", die_at_the_third)
+    monkeypatch.setattr(class_volumes, "class_difference", die_at_the_third)
     with pytest.raises(KeyboardInterrupt):
         train(run[1], tmp_path, QUICK)
     train(run[1], tmp_path, QUICK)

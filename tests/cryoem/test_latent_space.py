@@ -4,10 +4,10 @@ from sklearn.cluster import KMeans
 from sklearn.manifold import trustworthiness
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
-from nuvit_hf.analysis import umap_layout
-from nuvit_hf.analysis.convergence import convergence
-from nuvit_hf.analysis.latent_space import LatentSpace, Paths, cluster
-from nuvit_hf.analysis.outliers import outlier_scores
+from nuvit_hf.cryoem.analysis import umap
+from nuvit_hf.cryoem.analysis.latent_space import LatentSpace, Paths, cluster
+from nuvit_hf.cryoem.reconstruction.outliers import outlier_scores
+from nuvit_hf.cryoem.reconstruction.results import convergence
 
 
 def horseshoe(count):
@@ -36,13 +36,13 @@ def test_a_trajectory_jumps_a_gap_and_does_not_rest_on_the_strays_in_it():
 
 
 def test_umap_unbends_what_pca_folds_also_for_points_outside_its_sample(monkeypatch):
-    monkeypatch.setattr(umap_layout, "_SAMPLE", 600)
+    monkeypatch.setattr(umap, "_SAMPLE", 600)
     rng = np.random.default_rng(0)
     labels = np.arange(1200) % 12
     latents = (np.eye(12)[labels] + rng.normal(0, 0.1, (1200, 12))).astype(np.float32)
-    assert adjusted_rand_score(labels, KMeans(12, random_state=0).fit_predict(umap_layout.umap_layout(latents))) > 0.99
+    assert adjusted_rand_score(labels, KMeans(12, random_state=0).fit_predict(umap.umap_layout(latents))) > 0.99
     latents, _ = horseshoe(1200)
-    assert trustworthiness(latents, umap_layout.umap_layout(latents)) > 0.985
+    assert trustworthiness(latents, umap.umap_layout(latents)) > 0.985
 
 
 def test_outliers_do_not_set_the_axes_and_their_cluster_is_not_visited():

@@ -7,18 +7,17 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from nuvit_hf import NUViTConfig
-from nuvit_hf.analysis.backprojection import HalfMaps
-from nuvit_hf.analysis.masks import automatic_mask
-from nuvit_hf.analysis.model_volumes import Projector, nuisance_volumes
-from nuvit_hf.analysis.noise import noise_power
-from nuvit_hf.data.particle_stream import ParticleStream
+from nuvit_hf.cryoem.backprojection import HalfMaps
+from nuvit_hf.cryoem.calibration import noise_power
+from nuvit_hf.cryoem.consensus import backproject_halves
+from nuvit_hf.cryoem.masks import automatic_mask
+from nuvit_hf.cryoem.projection import Projector, nuisance_volumes
+from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io import read_particles
 from nuvit_hf.metrics.fsc import fsc, fsc_auc, last_shell_above
-from nuvit_hf.models.ctf import contrast_transfer
-from nuvit_hf.models.half_disc import CPU, ParticleBatch, from_rfft, half_disc, to_images
-from nuvit_hf.models.resampling import fourier_resize
-from nuvit_hf.models.volumes import CONTRAST_DEVIATION, FourierVolumes
-from nuvit_hf.workflows.consensus import backproject_halves
+from nuvit_hf.models.particle_batch import CPU, ParticleBatch, contrast_transfer, from_rfft, half_disc, to_images
+from nuvit_hf.models.particle_volumes import CONTRAST_DEVIATION, FourierVolumes
+from nuvit_hf.models.transform import fourier_resize
 
 
 def rotations(count, seed=0):

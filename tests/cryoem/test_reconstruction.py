@@ -11,11 +11,12 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoImageProcessor, AutoModelForPreTraining
 
-from nuvit_hf.data.particle_stream import Calibration, ParticleStream
+from nuvit_hf.cryoem import consensus
+from nuvit_hf.cryoem.reconstruction.scores import cluster_scores, ring_scores
+from nuvit_hf.cryoem.stream import Calibration, ParticleStream
 from nuvit_hf.io import InputError, read_particles
-from nuvit_hf.metrics.latents import cluster_scores, ring_scores
-from nuvit_hf.train import spooling
-from nuvit_hf.workflows import consensus, embed, evaluate, fsc, predict, reconstruction, volumes
+from nuvit_hf.train import stages
+from nuvit_hf.workflows import embed, evaluate, fsc, predict, reconstruction, volumes
 
 QUICK = {
     "model": {"image_size": 16, "hidden_size": 24, "num_hidden_layers": 1, "num_volumes": 5},
@@ -128,7 +129,7 @@ def test_the_papers_decoder_learns_the_states_in_any_units_and_loads_as_saved(pr
 def test_a_run_killed_in_each_long_stage_resumes_within_it(run, tmp_path, monkeypatch, caplog):
     """Each pass over the 1,500 particles takes two chunks. Every attempt dies on the second chunk of a new stage."""
     monkeypatch.setattr(consensus, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(spooling, "NOTE_SECONDS", 0)
+    monkeypatch.setattr(stages, "NOTE_SECONDS", 0)
     read, whole_passes = ParticleStream.batches, []
 
     def batches(stream, rows, box_size):
@@ -139,7 +140,7 @@ def test_a_run_killed_in_each_long_stage_resumes_within_it(run, tmp_path, monkey
         yield from read(stream, rows, box_size)
 
     monkeypatch.setattr(ParticleStream, "batches", batches)
-    monkeypatch.setattr(reconstruction, "_check", lambda *arguments: False)
+    monkeypatch.setattr(reconstruction, "check_particles", lambda *arguments: False)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             reconstruct(run[1], tmp_path, QUICK)

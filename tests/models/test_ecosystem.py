@@ -120,7 +120,7 @@ def test_the_whole_model_compiles_and_exports_as_one_graph(build, token_kind, pi
     [
         "import nuvit_hf.cli.main, sys; assert 'torch' not in sys.modules; import transformers",
         "import transformers.pipelines, nuvit_hf",
-        "import nuvit_hf.models.decoders, transformers",
+        "import nuvit_hf.models.particle_maps, transformers",
         "from nuvit_hf.workflows import backproject, inspect, select; assert 'transformers' not in sys.modules; "
         "import transformers",
     ],

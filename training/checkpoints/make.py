@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from nuvit_hf import workflows
-from nuvit_hf.io.atomic import atomic_path, refuse_existing
+from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.run_records import read_record
 from nuvit_hf.report.model_card import About, describe_training
 from nuvit_hf.train.settings_files import read_settings

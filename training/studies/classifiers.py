@@ -13,18 +13,19 @@ from study import Encoder, Row
 from transformers import ResNetConfig, ResNetForImageClassification, set_seed
 from transformers.models.resnet.modeling_resnet import ResNetConvLayer
 
-from nuvit_hf.data.augmentation import Augmentation
-from nuvit_hf.data.batches import BatchedArrays, in_chunks
-from nuvit_hf.data.column_choice import ColumnChoice
-from nuvit_hf.data.examples import Arrays, sample_rows
-from nuvit_hf.data.loading import load_splits
-from nuvit_hf.data.splits import Splits, training_splits
+from nuvit_hf.classify.augmentation import Augmentation
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.fitting import ClassifierFitting, resolve_recipe
+from nuvit_hf.classify.inference import compute_logits
+from nuvit_hf.classify.loading import load_splits
+from nuvit_hf.classify.recipe import ClassificationRecipe
+from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.metrics.classification import score_logits
 from nuvit_hf.models.transform import sample_spectrum
-from nuvit_hf.train.recipe import ClassificationRecipe, Schedule
-from nuvit_hf.workflows.ceiling import ceiling_scores
-from nuvit_hf.workflows.classifier_fitting import ClassifierFitting, resolve_recipe
-from nuvit_hf.workflows.inference import compute_logits
+from nuvit_hf.train.batches import BatchedArrays, in_chunks
+from nuvit_hf.train.examples import Arrays, sample_rows
+from nuvit_hf.train.recipe import Schedule
+from nuvit_hf.train.splits import Splits, training_splits
 
 _WATCHED, _SCORED_OF_TRAIN, _BATCH = 16, 4000, 128
 _OTHER_GRIDS = {"coarser": 0.75, "finer": 1.5}

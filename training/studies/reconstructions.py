@@ -8,13 +8,13 @@ import torch
 from study import Row
 
 from nuvit_hf import workflows
-from nuvit_hf.data.particle_stream import ParticleStream
+from nuvit_hf.cryoem.consensus import Consensus, backproject_halves
+from nuvit_hf.cryoem.reconstruction.scores import true_volumes
+from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.run_records import read_record
 from nuvit_hf.metrics.fsc import per_image_fsc_auc
-from nuvit_hf.workflows.consensus import Consensus, backproject_halves
-from nuvit_hf.workflows.inference import load_any_model
-from nuvit_hf.workflows.reconstruction_scores import true_volumes
+from nuvit_hf.train.saved_models import load_any_model
 
 
 def ceiling(data: Path) -> Row:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
-from nuvit_hf.io.atomic import atomic_path
+from nuvit_hf.io.files import atomic_path
 from nuvit_hf.train.settings_files import read_settings
 
 HERE = Path(__file__).parent

@@ -6,7 +6,7 @@ from typing import Any
 import datasets
 
 from nuvit_hf import workflows
-from nuvit_hf.io.atomic import atomic_path
+from nuvit_hf.io.files import atomic_path
 
 FOLDS = 5
 

@@ -7,9 +7,9 @@ from torch import nn
 
 from .configuration_nuvit import NUViTConfig
 from .grids import describe_descriptor
-from .half_disc import ParticleBatch
-from .image_tokens import PixelTokens, SpectralTokens, WavePacketTokens
-from .slice_tokens import NEEDS_POSES, SliceTokens
+from .particle_batch import ParticleBatch
+from .tokens_images import PixelTokens, SpectralTokens, WavePacketTokens
+from .tokens_particles import NEEDS_POSES, SliceTokens
 from .transform import conform, sample_spectrum
 
 _TOKENIZERS = {

@@ -8,10 +8,10 @@ import math
 import torch
 from torch import nn
 
+from .cache import cached_tables
 from .configuration_nuvit import NUViTConfig
 from .grids import Grid
 from .precision import full_precision
-from .tables import cached_tables
 from .wave_packets import Band, wave_packets
 
 _OPPONENT_COLOURS = ((1 / 3, 1 / 3, 1 / 3), (1.0, 0.0, -1.0), (-0.75, 1.5, -0.75))  # brightness first

@@ -3,10 +3,10 @@
 import torch
 from torch.nn.functional import interpolate
 
+from .cache import cached_tables
 from .grids import Grid
 from .nufft import NUFFT, GriddingPlan, plan_gridding, traceable_transform
-from .resampling import fourier_resize
-from .tables import cached_tables
+from .transform import fourier_resize
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, as in Pillow
 

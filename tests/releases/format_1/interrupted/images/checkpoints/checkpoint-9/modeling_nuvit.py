@@ -11,13 +11,12 @@ from transformers.modeling_utils import PreTrainedModel
 from transformers.utils.generic import can_return_tuple
 
 from .configuration_nuvit import NUViTConfig
-from .embeddings import FourierPositions, NUViTEmbeddings
-from .encoder import NUViTLayer
-from .half_disc import ParticleBatch
+from .modeling_nuvit import FourierPositions, NUViTEmbeddings, NUViTLayer
+from .particle_batch import ParticleBatch
+from .particle_volumes import FourierVolumes
 from .remote_code import class_reference, save_code
-from .slice_tokens import SliceTokens
+from .tokens_particles import SliceTokens
 from .transform import mirrored
-from .volumes import FourierVolumes
 
 
 class NUViTPreTrainedModel(PreTrainedModel):

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from .half_disc import ParticleBatch, half_disc, polar_patches
+from .particle_batch import ParticleBatch, half_disc, polar_patches
+from .particle_slicing import Stencil, to_table
 from .precision import full_precision
-from .slicing import Stencil, to_table
 
 if TYPE_CHECKING:  # commands that run no network use this module, and need not load transformers
     from .configuration_nuvit import NUViTConfig

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .cache import cached_tables
 from .gridding import Kernel, SparseSum, sparse_sum
 from .grids import Grid
-from .tables import cached_tables
 
 _KERNEL_WIDTH = 3
 _OVERSAMPLING = 1.4

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from .configuration_nuvit import NUViTConfig
-from .resampling import crop_volume
+from .transform import crop_volume
 
 
 def kernel_weights(latents: torch.Tensor, anchors: torch.Tensor, width: torch.Tensor) -> torch.Tensor:

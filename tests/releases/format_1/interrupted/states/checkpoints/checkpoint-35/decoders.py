@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from .configuration_nuvit import NUViTConfig
-from .half_disc import ParticleBatch
+from .particle_batch import ParticleBatch
+from .particle_volumes import BASIS, SliceFit
 from .precision import full_precision
-from .volumes import BASIS, SliceFit
 
 _COORDINATE_FREQUENCIES = 32
 

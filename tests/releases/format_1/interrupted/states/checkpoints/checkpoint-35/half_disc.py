@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .tables import cached_tables
+from .cache import cached_tables
 
 CPU = torch.device("cpu")
 

@@ -10,13 +10,12 @@ from transformers.utils import ModelOutput
 from transformers.utils.generic import can_return_tuple
 
 from .configuration_nuvit import NUViTConfig
-from .decoders import CoordinateDecoder, GridDecoder, Shortcut
-from .half_disc import ParticleBatch, to_images
 from .modeling_nuvit import NUViTModel, NUViTPreTrainedModel
-from .prototypes import Prototypes
-from .slice_tokens import SliceTokens
-from .state_maps import StateMaps
-from .volumes import NUISANCES, FourierVolumes, SliceFit
+from .modeling_reconstruction import CoordinateDecoder, GridDecoder, Prototypes, Shortcut
+from .particle_batch import ParticleBatch, to_images
+from .particle_maps import StateMaps
+from .particle_volumes import NUISANCES, FourierVolumes, SliceFit
+from .tokens_particles import SliceTokens
 
 _DECODERS = {"grid": GridDecoder, "coordinates": CoordinateDecoder}
 _COORDINATE_REACH = 0.04  # of the box: how far from its middle the coordinate network's waves look, as in cryoDRGN

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from .configuration_nuvit import NUViTConfig
-from .volumes import SliceFit
+from .particle_volumes import SliceFit
 
 
 def prototype_posterior(

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from .configuration_nuvit import NUViTConfig
-from .half_disc import polar_patches
-from .volumes import BASIS, ERRORS, NUISANCES, FourierVolumes, SliceFit
+from .particle_batch import polar_patches
+from .particle_volumes import BASIS, ERRORS, NUISANCES, FourierVolumes, SliceFit
 
 NEEDS_POSES = (
     "This model needs each particle's pose and CTF, which images alone do not give. Pass a refinement's .star or .cs "

@@ -1,1 +1,0 @@
-"""Closed-form steps, as pure functions."""

@@ -1,0 +1,1 @@
+"""Labelled data of any kind to a trained classifier."""

@@ -1,0 +1,53 @@
+"""Which of a table's columns hold the labels and the groups."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.train.examples import abbreviate
+
+LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category", "diagnosis", "grade")
+PERSON_COLUMNS = tuple(
+    name + end for name in ("subject", "patient", "participant") for end in ("", "_id", "_no", "_number")
+)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_.-]", "", name.lower())
+
+
+def first_column(available: Iterable[str], names: Iterable[str | None]) -> str | None:
+    """Return the first of `names` that a table has, as it spells it. Letter case and word breaks do not matter."""
+    spellings = {_key(name): name for name in available}
+    return next(filter(None, (spellings.get(_key(name)) for name in names if name)), None)
+
+
+class ColumnChoice(NamedTuple):
+    """`label` and `group` must exist if given. The `usual_` ones, a run's own, are tried before the common names.
+
+    A group column of "none" means that the rows are independent.
+    """
+
+    label: str | None = None
+    group: str | None = None
+    usual_label: str | None = None
+    usual_group: str | None = None
+
+    @property
+    def is_ungrouped(self) -> bool:
+        """Whether the user has said that the rows are independent."""
+        return (self.group or self.usual_group) == "none"
+
+    def find(self, available: Sequence[str], common_labels: Iterable[str], origin: str) -> tuple[str, str | None]:
+        """Return the label column and any group column, as the table spells them."""
+        listing = f"Its columns are {abbreviate(available, 40)}."
+        label = first_column(available, [self.label] if self.label else [self.usual_label, *common_labels])
+        if label is None:
+            raise InputError(f"{origin} has no column {self.label or 'of labels'}. {listing} Use --label-column.")
+        if self.is_ungrouped:
+            return label, None
+        group = first_column(available, [self.group] if self.group else [self.usual_group, *PERSON_COLUMNS, "fold"])
+        if self.group and group is None:
+            raise InputError(f"{origin} has no column {self.group}. {listing} Name one of them with --group-by.")
+        return label, None if group == label else group

@@ -1,0 +1,97 @@
+"""Files listed in a table, with their labels, subjects and splits."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nuvit_hf.classify.columns import LABEL_COLUMNS, PERSON_COLUMNS, ColumnChoice, first_column
+from nuvit_hf.classify.sources import Entry, FileSource
+from nuvit_hf.classify.subjects import find_subjects
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.kspace import KSpaceOptions
+from nuvit_hf.io.tables import PATH_COLUMNS, canonical_number
+from nuvit_hf.train.examples import Examples, encode_labels
+from nuvit_hf.train.splits import Splits, split_named
+
+_BLANKS = r"|n/?a|nan|inf|null|\?|#n/a|#[a-z/0]+[!?]"  # with a spreadsheet's errors, such as #REF!
+
+
+def _locate(text: str, table: Path) -> Path | None:
+    """Find a path that is absolute, or relative to the table or to the current folder, with either kind of slash."""
+    spellings = (Path(name).expanduser() for name in (text, text.replace("\\", "/")))
+    return next((x for path in spellings for x in (table.parent / path, path) if text and x.exists()), None)
+
+
+def table_entries(table: pd.DataFrame, origin: Path, options: KSpaceOptions) -> list[Entry]:
+    """Return the files that `read_table`'s rows list. A row's own k-space options replace the common ones."""
+    own = {name: first_column(table.columns, [name]) for name in KSpaceOptions.__annotations__}
+    path_column, entries = first_column(table.columns, PATH_COLUMNS), []
+    for number, cells in zip(table.index, table.to_dict("records"), strict=True):
+        row, text = f"{origin}, row {number}", cells[path_column]
+        if (path := _locate(text, origin)) is None:
+            cause = f"there is no file {origin.parent / text}" if text else f"{path_column} is blank"
+            raise InputError(f"{row}: {cause}. Give a path that is absolute or relative to the table, or drop the row.")
+        given: Any = {name: cells[column] for name, column in own.items() if column and cells[column]}
+        if "trajectory" in given:
+            given["trajectory"] = _locate(given["trajectory"], origin) or given["trajectory"]
+        entries.append(Entry(path, options | given, row))
+    return entries
+
+
+def _filled(cells: pd.Series, origin: Path) -> pd.Series:
+    """Return a column with each value in its commonest spelling, whatever its letter case or decimal mark."""
+    if (blank := cells.str.fullmatch(f"(?:{_BLANKS})", case=False) | ((cells == "-") & ~(cells == "+").any())).any():
+        raise InputError(f"{origin}, row {blank.idxmax()}: {cells.name} is blank. Fill it in, or drop the row.")
+    values = cells.str.normalize("NFKC").str.split().str.join(" ").map(canonical_number)
+    spellings = {name.casefold(): name for name, _ in reversed(Counter(values).most_common())}
+    return values.str.casefold().map(spellings)
+
+
+def _split_of_rows(table: pd.DataFrame, origin: Path) -> pd.Series:
+    if (column := first_column(table.columns, ["split", "partition"])) is None:
+        return pd.Series("train", table.index, name="split")
+    splits = _filled(table[column], origin).map(split_named)
+    if splits.isna().any():
+        row = splits.isna().idxmax()
+        raise InputError(f"{origin}, row {row}: {column} is {table[column][row]!r}. Use train, validation or test.")
+    return splits
+
+
+def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, options: KSpaceOptions) -> Splits:
+    """Turn `read_table`'s rows into splits. A test split with no labels at all is left out."""
+    label_column, group_column = columns.find(list(table.columns), LABEL_COLUMNS, str(origin))
+    splits = _split_of_rows(table, origin)
+    if (splits != "test").any() and (table[label_column][splits == "test"] == "").all():
+        table, splits = table[splits != "test"], splits[splits != "test"]
+    labels, classes = encode_labels(_filled(table[label_column], origin).to_numpy(str))
+    source = FileSource(table_entries(table, origin, options))
+    paths = [entry.path.absolute() for entry in source.entries]
+    _refuse_spanning("file", [path.resolve() for path in paths], splits, origin)
+    groups = None
+    if not columns.is_ungrouped:
+        person = first_column(table.columns.drop(label_column), PERSON_COLUMNS)
+        groups = _filled(table[person], origin).to_numpy(str) if person else find_subjects(paths, source.has_mri)
+        _refuse_spanning("subject", groups, splits, origin)
+        if group_column not in (None, person):
+            chosen = _filled(table[group_column], origin)
+            _refuse_spanning("subject", groups, chosen, origin)
+            groups = chosen.to_numpy(str)
+            _refuse_spanning(str(group_column), groups, splits, origin)
+    examples = Examples(source, np.arange(len(table)), labels, classes, groups)
+    return {name: examples.select((splits == name).to_numpy()) for name in splits.unique()}
+
+
+def _refuse_spanning(kind: str, members: Iterable[object] | None, parts: pd.Series, origin: Path) -> None:
+    """Stop if rows with the same member lie in different parts, such as splits or folds."""
+    first: dict[object, tuple[int, str]] = {}
+    for (row, part), member in zip(parts.items(), () if members is None else members, strict=False):
+        other, other_part = first.setdefault(member, (row, part))
+        if other_part != part:
+            raise InputError(
+                f"{origin}, row {row}: its {kind} has the {parts.name} {part}, but {other_part} in row {other}, which "
+                f"would inflate the scores. Keep each {kind} in one {parts.name}, or correct the subject column."
+            )

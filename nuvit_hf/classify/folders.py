@@ -1,0 +1,150 @@
+"""Find the images, scans and k-space below a folder, and read those that are sorted into a folder per class."""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nuvit_hf.classify.sources import Entry, FileSource
+from nuvit_hf.classify.subjects import find_subjects
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.images import IMAGE_SUFFIXES
+from nuvit_hf.io.items import item_files, kind_of_item
+from nuvit_hf.io.kspace import KSpaceOptions
+from nuvit_hf.io.run_records import RUN_RECORD
+from nuvit_hf.io.scans import read_patient
+from nuvit_hf.io.scans.dicom_frames import is_dicom
+from nuvit_hf.train.examples import Examples, abbreviate, encode_labels, natural_order
+from nuvit_hf.train.splits import Splits, split_named
+
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_PICTURE_SUFFIXES = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != ".npy")
+_NOTES = 4
+KINDS_OF_ITEM = f"images ({' '.join(IMAGE_SUFFIXES)}), scans or k-space"
+
+logger = logging.getLogger(__name__)
+
+
+def _is_data_folder(folder: Path) -> bool:
+    """Pass over what systems and tools leave beside data, a run folder included."""
+    return not (folder.name.startswith(".") or folder.name in _SYSTEM_FOLDERS or (folder / RUN_RECORD).exists())
+
+
+def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yield each data folder at any depth, with the names of its visible files."""
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = [
+            name
+            for name in folders
+            if _is_data_folder(Path(parent, name)) and os.path.realpath(Path(parent, name)) not in visited
+        ]
+        yield parent, [name for name in files if not name.startswith(".")]
+
+
+def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """List the files at any depth with one of these suffixes in any letter case, in natural order."""
+    found = [f"{parent}/{name}" for parent, files in _walk(folder) for name in files if name.lower().endswith(suffixes)]
+    return [Path(name) for name in sorted(found, key=natural_order)]
+
+
+def kinds_of_items(folder: Path, options: KSpaceOptions) -> dict[Path, str]:
+    """Return every item at any depth with its kind, in natural order, without the files that only accompany one.
+
+    A folder of DICOM files is one scan. If they are of several patients, each file is.
+    """
+    trajectory = Path(options.get("trajectory") or "_").resolve()
+    found: dict[Path, str] = {}
+    for parent, files in _walk(folder):
+        found |= {Path(parent, name): "image" for name in files if name.lower().endswith(_PICTURE_SUFFIXES)}
+        paths = sorted(Path(parent, name) for name in files if not name.lower().endswith(_PICTURE_SUFFIXES))
+        slices = set(filter(is_dicom, paths))
+        found |= dict.fromkeys([Path(parent)] if len(set(map(read_patient, slices))) == 1 else slices, "scan")
+        taken = set(slices)
+        for path in sorted(paths, key=lambda path: not re.search(r"\.(img|cfl)(\.gz)?$", path.name.lower())):
+            if path in taken or ((kind := kind_of_item(path)) == "image" and path.suffix.lower() != ".npy"):
+                continue
+            taken.update(item_files(path) if kind == "scan" or path.suffix.lower() == ".cfl" else ())
+            if not (options.get("trajectory") and path.resolve().with_suffix("") == trajectory.with_suffix("")):
+                found[path] = kind
+    return {path: found[path] for path in sorted(found, key=lambda path: natural_order(str(path)))}
+
+
+def kinds_of_notes(kinds: Iterable[str]) -> set[str]:
+    """Among many pictures, a few .mat or .h5 files are notes and not k-space."""
+    counts = Counter(kinds)
+    return {"kspace"} if _NOTES * counts["kspace"] < counts["image"] else set()
+
+
+def find_items(folder: Path, options: KSpaceOptions) -> list[Path]:
+    """List the images, scans and k-space at any depth."""
+    found = kinds_of_items(folder, options)
+    return without_kinds(found, kinds_of_notes(found.values()))
+
+
+def without_kinds(found: dict[Path, str], kinds: set[str]) -> list[Path]:
+    """List the items that are of none of these kinds."""
+    if left_out := [path.name for path, kind in found.items() if kind in kinds]:
+        logger.warning("Leaving out %d files as previews or notes: %s", len(left_out), abbreviate(left_out, 3))
+    return [path for path, kind in found.items() if kind not in kinds]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """List the data folders directly in this one."""
+    return sorted(path for path in folder.iterdir() if path.is_dir() and _is_data_folder(path))
+
+
+def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions) -> Examples | None:
+    found = {path: kinds_of_items(path, options) for path in subfolders(folder)}
+    unwanted = kinds_of_notes(kind for items in found.values() for kind in items.values())
+    if all(set(items.values()) - unwanted - {"image"} for items in found.values() if items):
+        unwanted.add("image")  # where every class has MRI data, pictures are its previews
+    files = {path: without_kinds(items, unwanted) for path, items in found.items()}
+    for path in files:
+        if not files[path] and not allow_empty:
+            raise InputError(f"The class folder {path} holds no {KINDS_OF_ITEM}. Add some, or remove it.")
+    paths = [path for members in files.values() for path in members]
+    if not paths:
+        return None
+    labels, classes = encode_labels(np.repeat([path.name for path in files], [len(x) for x in files.values()]))
+    source = FileSource([Entry(path, options) for path in paths])
+    return Examples(source, np.arange(len(paths)), labels, classes)
+
+
+def _with_subjects(splits: Splits) -> Splits:
+    """Group the files of all splits at once, so that a subject has one name in all of them."""
+    sources: list[Any] = [examples.source for examples in splits.values()]
+    paths = [entry.path for source in sources for entry in source.entries]
+    subjects = find_subjects(paths, any(source.has_mri for source in sources))
+    if subjects is None:
+        return splits
+    parts = np.split(subjects, np.cumsum([len(source) for source in sources])[:-1])
+    return {name: replace(splits[name], groups=part) for name, part in zip(splits, parts, strict=True)}
+
+
+def read_class_folders(folder: Path, is_ungrouped: bool, options: KSpaceOptions) -> Splits:
+    """Read `folder/CLASS/...` or `folder/SPLIT/CLASS/...`. A test folder without classes is left out."""
+    named = [(split, path) for path in subfolders(folder) if (split := split_named(path.name))]
+    # Without folders below them, names such as "train" and "test_tube" are classes.
+    folders = {split: path for split, path in named if subfolders(path)}
+    for split, path in named:
+        if subfolders(path) and folders[split] != path:
+            raise InputError(f"{folders[split]} and {path} both look like the {split} split. Merge or rename them.")
+    if folders and (others := [path.name for path in subfolders(folder) if path not in folders.values()]):
+        logger.warning("Leaving out the folders that are no labelled split: %s", abbreviate(others))
+    folders = folders or {"train": folder}
+    splits = {split: _read_classes(path, split != "train", options) for split, path in folders.items()}
+    if not any(splits.values()):
+        raise InputError(
+            f"{folder} holds no parquet files and no class folders. Put each class's images in a folder named after "
+            f"it, such as {folder / 'cat' / '001.png'}."
+        )
+    found = {split: examples for split, examples in splits.items() if examples}
+    return found if is_ungrouped else _with_subjects(found)

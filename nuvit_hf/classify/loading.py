@@ -1,0 +1,112 @@
+"""Cryo-EM particles as a `Source`, read with their poses or as images alone."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from itertools import groupby
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Unpack
+
+import numpy as np
+
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.file_tables import read_file_table, table_entries
+from nuvit_hf.classify.folders import KINDS_OF_ITEM, find_files, find_items, read_class_folders
+from nuvit_hf.classify.sources import Entry, FileSource
+from nuvit_hf.cryoem.source import ParticleSource
+from nuvit_hf.io import read_particles
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.files import is_hub_name
+from nuvit_hf.io.items import FileOptions, separate
+from nuvit_hf.io.kspace import KSpaceOptions
+from nuvit_hf.io.particles import holds_particles
+from nuvit_hf.io.particles.table import Particles
+from nuvit_hf.io.scans.oasis import holds_oasis, read_oasis
+from nuvit_hf.io.tables import TABLE_SUFFIXES, read_table
+from nuvit_hf.train.examples import (
+    Examples,
+    Source,
+    encode_labels,
+)
+from nuvit_hf.train.splits import Splits
+
+if TYPE_CHECKING:
+    pass
+
+_LABEL_COLUMNS = ("rlnClassNumber", "alignments3D/class")
+
+TABLE_NAME = "labels.csv"  # a folder that holds this stands for it
+
+
+def labelled_particles(particles: Particles, columns: ColumnChoice) -> Examples:
+    """Label particles by a column. Unless another group is named, rows that share pixels form one."""
+    if not particles.columns:
+        raise InputError(f"{particles.path} is a bare stack, which has no labels. Give its .star or .cs file.")
+    label, group = columns.find(particles.columns, _LABEL_COLUMNS, str(particles.path))
+    values = particles.column(label)
+    if values.ndim > 1 or (values.dtype.kind == "f" and (values % 1 != 0).any()):
+        raise InputError(f"{particles.path}: {label} does not hold one class for each particle. Use --label-column.")
+    groups = particles.column(group) if group else particles.independent_units
+    return Examples(ParticleSource(particles), np.arange(len(particles)), *encode_labels(values), groups)
+
+
+def _tables() -> ModuleType:
+    """Import the reader of the Hub's layout on first use: `datasets` takes a second to load."""
+    return import_module("nuvit_hf.classify.hub")
+
+
+def _table_at(path: Path) -> Path | None:
+    table = path / TABLE_NAME if path.is_dir() else path
+    return table if table.is_file() and table.suffix.lower() in TABLE_SUFFIXES else None
+
+
+def load_splits(data: str | Path, columns: ColumnChoice, **files: Unpack[FileOptions]) -> Splits:
+    """Open labelled data of any kind. Data with no splits of its own is all "train"."""
+    path, (particle_files, options) = Path(data), separate(files)
+    if is_hub_name(data):
+        return _tables().read_hub(str(data), columns)
+    if not path.exists():
+        raise InputError(f"{data}: there is no such file or folder. Check the path; a Hub name reads owner/name.")
+    if table := _table_at(path):
+        return read_file_table(read_table(table), table, columns, options)
+    if holds_particles(path):
+        return {"train": labelled_particles(read_particles(path, **particle_files), columns)}
+    if path.is_file():
+        if path.suffix.lower() != ".parquet":
+            raise InputError(
+                f"{data} is not a data set. Give class folders, a CSV or XLSX table of files, parquet files, "
+                "a .star or .cs file, or a Hub name."
+            )
+        return _tables().read_parquet(path.parent, [path], columns)
+    if holds_oasis(path):
+        return read_file_table(read_oasis(path), path, columns, options)
+    if parts := find_files(path, (".parquet",)):
+        return _tables().read_parquet(path, parts, columns)
+    if columns.label or columns.group not in (None, "none"):
+        raise InputError(f"{data} holds class folders, which have no columns. Drop --label-column and --group-by.")
+    return read_class_folders(path, columns.is_ungrouped, options)
+
+
+def load_unlabelled(paths: list[Path], **files: Unpack[FileOptions]) -> list[Source]:
+    """Open particle files, single items, and the items in any tables and below any other folders, in order."""
+    sources: list[Source] = []
+    particle_files, options = separate(files)
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: there is no such file or folder. Check the path.")
+    for are_particles, group in groupby(paths, lambda path: not _table_at(path) and holds_particles(path)):
+        if are_particles:
+            sources += [ParticleSource(read_particles(path, **particle_files)) for path in group]
+        else:
+            sources.append(FileSource([entry for path in group for entry in _entries_at(path, options)]))
+    return sources
+
+
+def _entries_at(path: Path, options: KSpaceOptions) -> list[Entry]:
+    if table := _table_at(path):
+        return table_entries(read_table(table), table, options)
+    found = find_items(path, options) if path.is_dir() else [path]
+    if not found:
+        raise InputError(f"{path} holds no {KINDS_OF_ITEM}. Give another folder.")
+    return [Entry(item, options) for item in found]

@@ -1,0 +1,143 @@
+"""The report of a classification run."""
+
+import math
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from nuvit_hf.classify.sources import FileSource
+from nuvit_hf.metrics.classification import FEWEST_GROUPS
+from nuvit_hf.models.grids import Grid
+from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+from nuvit_hf.report.page import Section, plot_style, provenance, render_page
+from nuvit_hf.report.plots import gallery, show_image, show_spectrum, training_curves
+from nuvit_hf.train.examples import Examples, Rows
+
+_MISTAKES = 12
+_NAMED_CLASSES = 30
+_MATRIX_SIDE = 500
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 18 else name[:17] + "…"
+
+
+def confusion_figure(truth: NDArray[np.int64], answers: NDArray[np.int64], classes: tuple[str, ...]) -> Figure:
+    """Draw how often each true class (a row) got each answer (a column). Very many classes share cells."""
+    side, extent = min(len(classes), _MATRIX_SIDE), (-0.5, len(classes) - 0.5)
+    counts = np.histogram2d(truth, answers, side, [extent, extent])[0]
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    figure = Figure(figsize=(6.5, 5.5))
+    axes = figure.subplots()
+    picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(*extent, *extent[::-1]))
+    figure.colorbar(picture, label="Share of the true class", shrink=0.8)
+    axes.set(xlabel="Predicted class", ylabel="True class")
+    if side <= _NAMED_CLASSES:
+        names = [_short(name) for name in classes]
+        axes.set_xticks(range(side), names, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(side), names)
+        for row, column in zip(*np.nonzero(counts), strict=True):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            size = min(9, 130 / side)
+            axes.text(column, row, f"{counts[row, column]:.0f}", ha="center", va="center", color=colour, size=size)
+    return figure
+
+
+def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
+    """Draw a `(C, size, size)` image, its spectrum, and the grid's points over that spectrum."""
+    figure = Figure(figsize=(9, 3.2))
+    left, *spectra = figure.subplots(1, 3)
+    show_image(left, image)
+    left.set_title("Image")
+    for axes, title in zip(spectra, ("Log amplitude", "The grid"), strict=True):
+        show_spectrum(axes, image, title)
+    points = grid.points()[:: math.ceil(grid.num_shells / 32), :: math.ceil(grid.num_angles / 64)] / math.pi
+    spectra[1].scatter(points[..., 1], points[..., 0], s=1.2, color="cyan", linewidths=0)
+    return figure
+
+
+def _references(examples: Examples, rows: Rows) -> list[str]:
+    """Identify examples without saying where the data is kept or, since a path may name a patient, whose it is."""
+    source = examples.source
+    if isinstance(source, FileSource) and (
+        source.has_mri or examples.groups is not None or source.entries[0].listed_in
+    ):
+        listings = (source.entries[row].listed_in.rpartition(", ")[2] for row in rows)
+        return [listing or f"file {row + 1} of its split" for row, listing in zip(rows, listings, strict=True)]
+    return [str(PurePath(*PurePath(name).parts[-2:])) for name in source.names(rows)]
+
+
+def _scores(record: dict[str, Any], class_count: int) -> Section:
+    counts = ", ".join(f"{split['count']:,} {name}" for name, split in record["data"].items())
+    text = f"{counts} examples in {class_count} classes. In brackets are 95% bootstrap intervals."
+    if record["recipe"]["data"]["refit"]:
+        text += " Everything here about the validation split dates from before the model was trained on it too."
+    for name, intervals in record["intervals"].items():
+        if (groups := intervals["groups"] or 0) >= FEWEST_GROUPS:
+            text += f" Those of the {name} split are over its {groups:,} subjects or groups."
+        elif groups:
+            text += (
+                f" The {name} split has only {groups} group(s), so its intervals are over examples, and too narrow if "
+                "several come from one subject."
+            )
+
+    def cell(split: str, metric: str) -> str:
+        low, high = record["intervals"][split]["scores"][metric]
+        return f"{record['results'][split][metric]:.4f} ({low:.3f} to {high:.3f})"
+
+    splits, metrics = record["results"], record["results"]["validation"]
+    return Section("Scores", text, [["", *splits], *([x, *(cell(split, x) for split in splits)] for x in metrics)])
+
+
+def _mistakes(examples: Examples, logits: NDArray[np.float32], processor: NUViTImageProcessor) -> Section:
+    title, answers, confidence = "Worst mistakes", logits.argmax(1), softmax(logits, axis=1).max(1)
+    wrong = np.flatnonzero(answers != examples.labels)
+    worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:_MISTAKES]]
+    if not len(worst):
+        return Section(title, "The model made no mistake on the validation split.")
+    rows: list[list[Any]] = [
+        [n, name, examples.classes[true], examples.classes[answer], f"{sure:.0%}"]
+        for n, (name, true, answer, sure) in enumerate(
+            zip(
+                _references(examples, examples.rows[worst]),
+                examples.labels[worst],
+                answers[worst],
+                confidence[worst],
+                strict=True,
+            ),
+            1,
+        )
+    ]
+    captions = [f"{n}. {_short(true)}\n→ {_short(answer)}" for n, _, true, answer, _ in rows]
+    return Section(
+        title,
+        "The wrong answers on the validation split that the model was surest of. Wrong labels often turn up here.",
+        [["#", "example", "true class", "answer", "confidence"], *rows],
+        gallery(examples.source.pictures(examples.rows[worst], processor), captions),
+    )
+
+
+@plot_style()
+def classification_report(
+    name: str, record: dict[str, Any], validation: Examples, logits: NDArray[np.float32], processor: NUViTImageProcessor
+) -> str:
+    """Return the HTML for a finished run's record and its `(N, classes)` logits on the validation split."""
+    confusion = confusion_figure(validation.labels, logits.argmax(1), validation.classes)
+    sections = [
+        _scores(record, len(validation.classes)),
+        Section("Training curves", figure=training_curves(record["history"])),
+        Section("Confusion matrix", "On the validation split.", figure=confusion),
+        _mistakes(validation, logits, processor),
+    ]
+    if processor.token_kind in ("spectral", "wave_packets"):
+        grid = processor.grid
+        text = f"The model reads the spectrum at {grid.num_shells} × {grid.num_angles} points of a {grid.kind} grid."
+        if grid.span < 2 * math.pi:
+            text += " A real image's spectrum is symmetric, so half of it is enough."
+        sample = validation.source.pictures(validation.rows[:1], processor)[0]
+        sections.append(Section("What the model sees", text, figure=grid_figure(sample, grid)))
+    return render_page(f"NUViT run: {name}", sections + provenance(record))

@@ -1,0 +1,162 @@
+"""`nuvit reconstruct`, `analyze`, `embed`, `volumes`, `fsc`, `backproject` and `select`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from nuvit_hf import workflows
+from nuvit_hf.cli.options import BARE_STACK, PARTICLE_FILE, SELECTION, AsJson, Model, Recipe, Run, Seed, file_options
+
+Particles = Annotated[Path, Argument(help="A .star or .cs file, or an .mrcs stack with cryoDRGN's pickles.")]
+
+OriginalParticles = Annotated[
+    Path, Argument(help="The original .star or .cs file, or a stack with cryoDRGN's pickles.")
+]
+
+
+@file_options(PARTICLE_FILE, BARE_STACK)
+def reconstruct(
+    particles: Particles,
+    out: Run,
+    indices: Annotated[Path | None, Option(help="Use only these rows, from 0: .npy, text or cryoDRGN's .pkl.")] = None,
+    mask: Annotated[Path | None, Option(help="A mask around the whole molecule. Automatic by default.")] = None,
+    focus_mask: Annotated[Path | None, Option(help="A mask outside which the molecule is held rigid.")] = None,
+    recipe: Recipe = None,
+    seed: Seed = None,
+    analysis: Annotated[bool, Option(help="Go on to `analyze` with its defaults.")] = True,
+    **files: Any,
+) -> None:
+    """Find the states of a molecule in particles with poses, and map them."""
+    results = workflows.reconstruct(
+        particles, out, recipe, indices=indices, mask=mask, focus_mask=focus_mask, seed=seed, analysis=analysis, **files
+    )
+    if not results:  # not the main process
+        return
+    from nuvit_hf.cryoem.analysis.report import convergence_text, verdict_text
+
+    print(verdict_text(results), convergence_text(results), f"Latents: {out / 'z.npy'}", sep="\n")
+    if analysis:
+        from nuvit_hf.cryoem.reconstruction.saved import ANALYSIS, finished_record
+
+        _print_analysis(finished_record(out / ANALYSIS), out / ANALYSIS, out)
+
+
+def analyze(
+    run: Annotated[Path, Argument(help="A run folder of `reconstruct`.")],
+    out: Annotated[Path | None, Option(help="A new folder. By default RUN/analysis, or RUN/analysis_2 and on.")] = None,
+    clusters: Annotated[int, Option(help="How many clusters to make.")] = 10,
+    frames: Annotated[int, Option(help="Maps in each trajectory.")] = 12,
+    through: Annotated[
+        list[int] | None, Option(help="A cluster for the main trajectory to visit. Repeat it, in order.")
+    ] = None,
+    flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
+    b_factor: Annotated[float, Option(help="In Å². A negative one sharpens the maps.")] = 0.0,
+    box_size: Annotated[int | None, Option(help="Fourier-crop the maps to this box.")] = None,
+) -> None:
+    """Find a run's clusters, trajectories and junk, and write their maps, plots and report."""
+    found = workflows.analyze(
+        run,
+        out,
+        clusters=clusters,
+        frames=frames,
+        through=through or (),
+        flip=flip_hand,
+        b_factor=b_factor,
+        box_size=box_size,
+    )
+    if not found["results"]["variability_found"]:
+        print("No variability was found in this run, so it has no clusters or trajectories.")
+    _print_analysis(found, found["folder"], found["folder"])
+
+
+def _print_analysis(found: dict[str, Any], folder: Path, report_folder: Path) -> None:
+    from nuvit_hf.cryoem.analysis.report import outlier_text
+
+    print(outlier_text(found))
+    if found["results"]["variability_found"]:
+        print("Clusters:", "; ".join(f"{n}: {size:,}" for n, size in enumerate(found["cluster_sizes"], 1)))
+    print(f"Analysis: {folder}\nChimeraX: {folder / 'view.cxc'}\nReport: {report_folder / 'report.html'}")
+
+
+@file_options(PARTICLE_FILE, BARE_STACK)
+def embed(
+    model: Model,
+    particles: Particles,
+    out: Annotated[Path, Option(help="A new .npy file, with a row for each particle.")],
+    **files: Any,
+) -> None:
+    """Give particles their latents, without training."""
+    latents = workflows.embed(model, particles, out, **files)
+    print(f"Wrote {len(latents):,} latents of size {latents.shape[1]} to {out}")
+
+
+def volumes(
+    model: Model,
+    z: Annotated[Path, Option(help="An .npy or text file with a latent in each row.")],
+    out: Annotated[Path, Option(help="A new folder.")],
+) -> None:
+    """Write the map of each latent."""
+    print(f"Wrote {len(workflows.volumes(model, z, out)):,} maps to {out}")
+
+
+def fsc(
+    first: Path,
+    second: Path,
+    mask: Annotated[Path | None, Option(help="Multiply both maps by this mask.")] = None,
+    cryodrgn_shells: Annotated[bool, Option(help="Bin the shells as cryoDRGN does, to compare with it.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Correlate two maps shell by shell. --json adds the curve."""
+    result = workflows.fsc(first, second, mask=mask, cryodrgn_shells=cryodrgn_shells)
+    lines = [f"Resolution at FSC {x}: {result[f'resolution_{x}']:.2f} {result['unit']}" for x in (0.5, 0.143)]
+    print(json.dumps(result) if as_json else "\n".join([*lines, f"Area under the curve: {result['auc']:.4f}"]))
+
+
+@file_options(SELECTION, PARTICLE_FILE, BARE_STACK)
+def backproject(
+    particles: OriginalParticles,
+    out: Annotated[Path, Option(help="A new folder.")],
+    mask: Annotated[Path | None, Option(help="A soft mask for the FSC. Automatic by default.")] = None,
+    box_size: Annotated[int | None, Option(help="Fourier-crop to this box. By default, the images' own.")] = None,
+    flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
+    b_factor: Annotated[float, Option(help="In Å², for the filtered map. A negative one sharpens.")] = 0.0,
+    as_json: AsJson = False,
+    **files: Any,
+) -> None:
+    """Map any subset of particles without the network, with half maps and their FSC."""
+    results = workflows.backproject(
+        particles, out, mask=mask, box_size=box_size, flip=flip_hand, b_factor=b_factor, **files
+    )
+    from nuvit_hf.cryoem.figures import resolution_text
+
+    lines = [
+        "OriginalParticles: {:,}, in halves of {:,} and {:,}".format(results["particles"], *results["half_sizes"]),
+        f"Resolution: {resolution_text(results)} (masked and corrected)",
+        results["independence"],
+        f"Maps: {out / 'map.mrc'} and {out / 'map_filtered.mrc'}\nFSC: {out / 'fsc.png'}",
+    ]
+    print(json.dumps(results) if as_json else "\n".join(lines))
+
+
+@file_options(SELECTION, PARTICLE_FILE, BARE_STACK)
+def select(
+    particles: OriginalParticles,
+    out: Annotated[Path, Option(help="A new file of the same format, or an .npy file for the indices alone.")],
+    **files: Any,
+) -> None:
+    """Write a subset for RELION or cryoSPARC, with every kept row unchanged."""
+    result = workflows.select(particles, out, **files)
+    print(f"Kept {result['kept']:,} of {result['total']:,} particles.")
+    for role, path in result["files"].items():
+        print(f"{role.capitalize()}: {path}")
+    if folder := result["data_dir"]:
+        print(
+            f"The paths to the stacks are unchanged, and start from {folder}. Run RELION from there; "
+            f"give NUViT --data-dir {shlex.quote(str(folder))}"
+        )
+
+
+COMMANDS = (reconstruct, analyze, embed, volumes, fsc, backproject, select)

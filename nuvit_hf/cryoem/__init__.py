@@ -1,0 +1,1 @@
+"""Cryo-EM particles to maps."""

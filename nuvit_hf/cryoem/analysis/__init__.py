@@ -1,0 +1,1 @@
+"""From a finished reconstruction to clusters, trajectories, plots and a report."""

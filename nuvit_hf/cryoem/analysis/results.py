@@ -1,0 +1,102 @@
+"""The tables and maps that an analysis leaves in its folder."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from nuvit_hf.cryoem.analysis.chimerax import chimerax_script
+from nuvit_hf.cryoem.analysis.findings import Findings, States
+from nuvit_hf.cryoem.analysis.latent_space import LatentSpace
+from nuvit_hf.cryoem.analysis.maps import StyledMaps, contour_level, write_numbered
+from nuvit_hf.cryoem.reconstruction.saved import INDICES, ParticleResults
+from nuvit_hf.io.maps import read_map, write_map
+from nuvit_hf.io.tables import write_csv
+from nuvit_hf.train.examples import sample_rows
+
+_VARIANCE_SAMPLE = 50_000
+
+
+def _numbered(stem: str, values: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+    return {f"{stem}{number}": column for number, column in enumerate(values.T, 1)}
+
+
+def with_coordinates(table: pd.DataFrame, space: LatentSpace | None) -> pd.DataFrame:
+    if space is None:
+        return table.assign(cluster=1)
+    return table.assign(cluster=space.clusters, **_numbered("pc", space.pca), **_numbered("umap", space.umap))
+
+
+def write_tables(folder: Path, table: pd.DataFrame, space: LatentSpace | None) -> None:
+    write_csv(folder / "particles.csv", table)
+    for name, column in {INDICES: "index", "clusters.npy": "cluster", "outlier_scores.npy": "outlier_score"}.items():
+        np.save(folder / name, table[column])
+    if space:
+        np.save(folder / "pca.npy", space.pca)
+        np.save(folder / "umap.npy", space.umap)
+
+
+def write_maps(
+    folder: Path,
+    particles: ParticleResults,
+    good: NDArray[np.bool_],
+    space: LatentSpace | None,
+    maps: StyledMaps,
+    frame_box: int,
+    mask: Path,
+) -> Findings:
+    """Write every map, and the script that opens them."""
+    consensus, states = maps.consensus(), None
+    write_map(folder / "consensus.mrc", consensus.numpy(), maps.pixel_size)
+    level = contour_level(consensus)
+    script = chimerax_script(level, None, [])
+    if space:
+        latents = particles.latents
+        variance = maps.variance(torch.tensor(latents[sample_rows(np.flatnonzero(good), _VARIANCE_SAMPLE)]))
+        write_map(folder / "variance.mrc", variance.numpy(), maps.pixel_size)
+        views = {"clusters": _write_series(folder / "clusters", "cluster", 1, latents[space.centres], maps)}
+        for name, positions in space.trajectories.items():
+            place, small = f"trajectories/{name}", replace(maps, box_size=min(frame_box, maps.box_size))
+            views[place] = _write_series(folder / place, "frame", 0, latents[positions], small)
+        script = chimerax_script(level, contour_level(variance), list(views))
+        states = States(space, *_state_tables(particles, good, space), views, variance.numpy())
+    (folder / "view.cxc").write_text(script)
+    outline = maps.place(torch.tensor(read_map(mask).density)).numpy()
+    return Findings(particles, states, consensus.numpy(), outline, maps.preview(), level, maps.field_of_view_angstrom)
+
+
+def _write_series(
+    folder: Path, stem: str, first: int, latents: NDArray[np.float32], maps: StyledMaps
+) -> NDArray[np.float32]:
+    """Write `(n, L)` latents and their maps, numbered from `first`. Return their `(n, 3, D, D)` projections."""
+    views = []
+
+    def densities() -> Iterator[torch.Tensor]:
+        for latent in latents:
+            density = maps.state(torch.tensor(latent))
+            views.append([density.sum(axis).numpy() for axis in range(3)])
+            yield density
+
+    write_numbered(densities(), range(first, first + len(latents)), folder, stem, maps.pixel_size)
+    np.save(folder / "z.npy", latents)
+    return np.array(views)
+
+
+def _state_tables(
+    particles: ParticleResults, good: NDArray[np.bool_], space: LatentSpace
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a row for each cluster and one for each frame, with the particle whose latent gives its map."""
+
+    def described(positions: NDArray[np.int64]) -> pd.DataFrame:
+        rows = particles.table.iloc[positions].filter(regex=r"^(cluster|index|pc\d+|umap\d)$")
+        return rows.assign(**_numbered("z", particles.latents[positions])).reset_index(drop=True)
+
+    sizes, outliers = (np.bincount(space.clusters, weights)[1:].astype(int) for weights in (None, ~good))
+    clusters = described(space.centres).assign(cluster=np.arange(len(sizes)) + 1, particles=sizes, outliers=outliers)
+    first = ["cluster", "particles", "outliers"]
+    frames = pd.concat({x: described(rows) for x, rows in space.trajectories.items()}, names=["trajectory", "frame"])
+    return clusters.set_index(first).reset_index(), frames.reset_index()

@@ -1,0 +1,64 @@
+"""Masks, and the size of what they hold."""
+
+import math
+
+import torch
+from scipy import ndimage
+
+from nuvit_hf.cryoem.backprojection import filter_shells
+from nuvit_hf.models.transform import fourier_resize
+
+_COARSE_BOX = 48
+_BLUR = 0.02  # lengths are fractions of the box
+_MARGIN, _EDGE = 0.02, 0.06
+_FAINTEST = 0.015  # of the peak. A part that takes fifty separate places has a fiftieth of its density in each
+
+
+def _radii(size: int) -> torch.Tensor:
+    squares = ((torch.arange(size) - size // 2) / size) ** 2
+    return (squares[:, None, None] + squares[:, None] + squares).sqrt()
+
+
+def _soft_edge(distance: torch.Tensor) -> torch.Tensor:
+    """Fall from 1 at distance 0 to 0 at distance 1."""
+    return (1 + (math.pi * distance.clamp(0, 1)).cos()) / 2
+
+
+def sphere(size: int) -> torch.Tensor:
+    """Return a soft `(size,) * 3` mask that clears only the box's corners."""
+    return _soft_edge((_radii(size) - 0.5) / _EDGE + 1)
+
+
+def resize_mask(mask: torch.Tensor, size: int) -> torch.Tensor:
+    """Bring a `(D, D, D)` mask to another box, without the ringing that would spread it everywhere."""
+    if len(mask) == size:
+        return mask
+    resized = fourier_resize(mask, size, 3)
+    return ((resized - 0.03) / 0.94).clamp(0, 1)
+
+
+def automatic_mask(halves: torch.Tensor) -> torch.Tensor:
+    """Return a soft `(D, D, D)` mask around all that `(2, D, D, D)` half maps show, however faint.
+
+    A part that moves leaves a faint smear in the consensus, and the mask takes that in.
+    """
+    size = min(halves.shape[-1], _COARSE_BOX)
+    blur = (-2 * (math.pi * _BLUR * torch.arange(size // 2)) ** 2).exp()
+    first, second = filter_shells(fourier_resize(halves, size, 3), blur)
+    density, ball = (first + second) / 2, _radii(size) < 0.5 - _EDGE
+    density -= density[~ball].median()
+    noise = float((first - second)[ball].std()) / 2
+    occupied = ball & (density > max(_FAINTEST * float(density[ball].max()), 3 * noise))
+    # Specks of noise have no voxel far above it.
+    core = occupied & (density > max(2 * _FAINTEST * float(density[ball].max()), 6 * noise))
+    if not core.any():
+        return sphere(halves.shape[-1])
+    occupied = ndimage.binary_fill_holes(ndimage.binary_propagation(core.numpy(), mask=occupied.numpy()))
+    distance = torch.tensor(ndimage.distance_transform_edt(~occupied) / size, dtype=torch.float32)
+    return resize_mask(_soft_edge((distance - _MARGIN) / _EDGE), halves.shape[-1]) * sphere(halves.shape[-1])
+
+
+def diameter(mask: torch.Tensor) -> float:
+    """Return the width of the centred cube that holds the mask's core, as a fraction of the box."""
+    core = (mask > 0.5 * mask.max()).nonzero() - len(mask) // 2
+    return 2 * float(core.abs().max()) / len(mask)

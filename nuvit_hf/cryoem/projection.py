@@ -1,0 +1,88 @@
+"""From closed-form maps to the volumes that a model slices."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from nuvit_hf.cryoem.masks import diameter
+from nuvit_hf.models.particle_batch import CPU, ParticleBatch, half_disc
+from nuvit_hf.models.particle_slicing import Stencil, even_size, to_table
+from nuvit_hf.models.particle_volumes import CONTRAST_DEVIATION, FourierVolumes
+
+_TURN_DEVIATION = math.radians(2)
+_SHIFT_DEVIATION_ANGSTROM = 1.5
+_OVERSAMPLING = 1.7  # of the mask's diameter, which is itself generous
+
+
+def grid_size_for(mask: torch.Tensor, box_size: int) -> int:
+    """Return the side of a Fourier grid on which what lies inside the mask interpolates well."""
+    return even_size(box_size * max(1.0, _OVERSAMPLING * diameter(mask)))
+
+
+def nuisance_volumes(consensus: torch.Tensor, pixel_size_angstrom: float) -> torch.Tensor:
+    """Return `(7, D, D, D)`: how the consensus changes under a typical error of contrast, of turn and of shift.
+
+    A model that could not explain those errors this way would mistake them for states of the molecule.
+    """
+    size = len(consensus)
+    frequency, offset = 2j * math.pi * torch.fft.fftfreq(size), torch.arange(size) - size // 2
+    shapes = [(-1, 1, 1), (1, -1, 1), (1, 1, -1)]
+    slopes = [torch.fft.ifftn(torch.fft.fftn(consensus) * frequency.view(shape)).real for shape in shapes]
+    turns = [
+        offset.view(shapes[a]) * slopes[b] - offset.view(shapes[b]) * slopes[a] for a, b in ((0, 1), (1, 2), (2, 0))
+    ]
+    return torch.stack(
+        [CONTRAST_DEVIATION * consensus]
+        + [_TURN_DEVIATION * turn for turn in turns]
+        + [_SHIFT_DEVIATION_ANGSTROM / pixel_size_angstrom * slope for slope in slopes]
+    )
+
+
+class VolumeStart(NamedTuple):
+    """What `FourierVolumes` starts from, on its own box.
+
+    Attributes:
+        fixed: `(7, D, D, D)` from `nuisance_volumes`.
+        mask: `(D, D, D)`, around the whole molecule.
+        scale: `(D, D, D)` factors on the K volumes' weights; zero where they may not vary.
+        weight: `(K, D, D, D)`.
+    """
+
+    fixed: torch.Tensor
+    mask: torch.Tensor
+    scale: torch.Tensor
+    weight: torch.Tensor
+
+    def settings(self) -> dict[str, int]:
+        """Return the `NUViTConfig` settings that give `FourierVolumes` room for this."""
+        return {
+            "num_volumes": len(self.weight),
+            "num_voxels": int((self.mask > 0).sum()),
+            "volume_grid_size": grid_size_for(self.mask, len(self.mask)),
+        }
+
+    def fill(self, volumes: FourierVolumes) -> None:
+        """Copy the masked voxels into the module."""
+        inside = self.mask > 0
+        values = {name: getattr(self, name)[..., inside] for name in ("fixed", "scale", "weight")}
+        volumes.load_state_dict({"voxels": inside.flatten().nonzero()[:, 0], **values})
+
+
+class Projector:
+    """Slices of fixed `(K, D, D, D)` volumes, as the microscope saw them."""
+
+    def __init__(self, volumes: torch.Tensor, grid_size: int) -> None:
+        self.box_size, self.grid_size = volumes.shape[-1], grid_size
+        self.table = to_table(volumes, grid_size)
+
+    def __call__(self, batch: ParticleBatch) -> torch.Tensor:
+        """Return `(B, P, 2, K)`, to compare with `batch.spectra`."""
+        stencil = Stencil.of(batch.rotations, half_disc(self.box_size, CPU), self.box_size, self.grid_size)
+        slices = stencil.scaled(batch.ctf).gather(self.table).view(*batch.ctf.shape, 2, -1)
+        slices[:, :, 1] *= 1 - 2 * stencil.flipped[..., None].float()
+        return slices
+
+    def subtract(self, batch: ParticleBatch) -> ParticleBatch:
+        """Return the particles less the first volume."""
+        return batch._replace(spectra=batch.spectra - self(batch)[..., 0])

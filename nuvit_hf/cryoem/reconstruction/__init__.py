@@ -1,0 +1,1 @@
+"""Heterogeneous reconstruction: latents, and the maps of their states."""

@@ -1,1 +1,0 @@
-"""Data sets, splits, augmentation and batching."""

@@ -1,0 +1,1 @@
+"""Simulated cryo-EM particles, with their ground truth."""

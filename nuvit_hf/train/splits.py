@@ -1,0 +1,71 @@
+"""Training, validation and test splits that never share a group."""
+
+import re
+from itertools import combinations
+
+import numpy as np
+
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.train.examples import MAX_CLASSES, Examples
+
+Splits = dict[str, Examples]
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_ENOUGH_FOR_VALIDATION = 2500  # scores it to within a point
+
+
+def split_named(name: str) -> str | None:
+    """Return "train", "validation" or "test" for a name or path with a word for one, such as seg_test; else None."""
+    return next(filter(None, (_SPLIT_NAMES.get(word) for word in reversed(re.findall("[a-z]+", name.lower())))), None)
+
+
+def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Examples, Examples]:
+    """Split into training and validation examples, by whole groups, class by class. A group counts as its rarest.
+
+    With no `fraction`, a tenth is held out, but no more than about 2,500 examples.
+    """
+    fraction = fraction or min(0.1, _ENOUGH_FOR_VALIDATION / len(examples))
+    groups = np.arange(len(examples)) if examples.groups is None else examples.groups
+    _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
+    rarest_first = np.argsort(np.bincount(examples.labels), kind="stable")
+    rarity = np.argsort(rarest_first)[examples.labels]
+    rarest = rarity[first]
+    np.minimum.at(rarest, unit, rarity)
+    strata = rarest_first[rarest]
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    order = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    held = np.zeros(len(strata), bool)
+    for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    return examples.select(~held[unit]), examples.select(held[unit])
+
+
+def training_splits(splits: Splits, data: str, fraction: float | None, seed: int) -> Splits:
+    """Check that the data can be learned from, number all labels alike, and add a validation split if it lacks one."""
+    if "train" not in splits:
+        raise InputError(f"{data} has no training split, only {', '.join(splits)}. Add one named train.")
+    train = splits["train"]
+    classes = tuple(train.classes[label] for label in np.unique(train.labels))
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        found = f"only the class {classes[0]!r}" if len(classes) == 1 else f"{len(classes):,} classes"
+        raise InputError(f"{data} has {found}, but training needs 2 to {MAX_CLASSES:,}. Check the labels.")
+    splits = {name: examples.relabel(classes, "the training split") for name, examples in splits.items()}
+    for (name, examples), (other_name, other) in combinations(splits.items(), 2):
+        if examples.groups is None or other.groups is None:
+            continue
+        if len(shared := np.intersect1d(examples.groups, other.groups)):
+            raise InputError(
+                f"{data}: the group {shared[0]} is in both the {name} and the {other_name} split, which would "
+                "inflate the scores. Keep it in one, or pass --group-by none if its rows are independent."
+            )
+    if "validation" not in splits:
+        splits["train"], splits["validation"] = hold_out(splits["train"], fraction, seed)
+        if not len(splits["validation"]) or len(np.unique(splits["train"].labels)) < len(classes):
+            raise InputError(
+                f"{data} is too small to hold out a validation split and still train on every class. "
+                "Give each class at least 2 examples, from different groups if it has groups."
+            )
+    return {name: splits[name] for name in ("train", "validation", "test") if name in splits}
