@@ -97,7 +97,7 @@ def nuvit_metadata(path: Path) -> Callable[[], object]:
 def nuvit_stream(path: Path, shuffle: bool = False) -> Callable[[], object]:
     from nuvit_hf.io import read_particles
 
-    importlib.import_module("scipy.fft")
+    importlib.import_module("nuvit_hf.models.particle_images")
 
     def stream() -> None:
         particles = read_particles(path)

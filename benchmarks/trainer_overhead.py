@@ -12,19 +12,20 @@ import torch
 from measuring import median_seconds, write_results
 
 from nuvit_hf import NUViTForImageClassification
-from nuvit_hf.classify.recipe import ClassificationRecipe
+from nuvit_hf.classify.fitting import classification_task
+from nuvit_hf.classify.recipe import ClassificationRecipe, image_defaults
+from nuvit_hf.cli.main import keep_freed_memory
 from nuvit_hf.train.batches import BatchedArrays
-from nuvit_hf.train.defaults import image_defaults
 from nuvit_hf.train.examples import Survey
-from nuvit_hf.train.hardware import keep_freed_memory
 from nuvit_hf.train.loop import fit
 from nuvit_hf.train.optimizers import make_optimizer
 from nuvit_hf.train.recipe import read_recipe
-from nuvit_hf.train.stages import spool
+from nuvit_hf.train.stages import sweep
 
+CPU = torch.device("cpu")
 COUNT, VALIDATION_COUNT = 25_600, 128
 
-defaults = image_defaults(Survey("images", 32, 3, "8_bit", False), 47_500, torch.device("cpu"), {})
+defaults = image_defaults(Survey("images", 32, 3, "8_bit", False), 47_500, CPU, {})
 recipe = read_recipe({"training": {"epochs": 1}}, ClassificationRecipe).over(defaults)
 rng = np.random.default_rng(0)
 arrays = {"pixel_values": rng.standard_normal((COUNT, 3, 32, 32), np.float32), "labels": rng.integers(10, size=COUNT)}
@@ -49,19 +50,14 @@ def bare_loop() -> None:
 def trainer() -> None:
     with TemporaryDirectory() as folder:
         validation = BatchedArrays({name: array[:VALIDATION_COUNT] for name, array in arrays.items()})
-        fit(
-            new_model(),
-            BatchedArrays(spooled, augment=lambda images, draws, _: recipe.augmentation.apply(images, draws)),
-            validation,
-            recipe,
-            Path(folder),
-        )
+        task = classification_task(recipe, arrays["labels"], (), 0.0, CPU)
+        fit(new_model(), task, BatchedArrays(on_disk), validation, recipe, Path(folder))
 
 
 if __name__ == "__main__":
     keep_freed_memory()
     with TemporaryDirectory() as scratch:
-        spooled = spool(lambda _: [arrays], COUNT, Path(scratch), "Writing")
+        on_disk = sweep(lambda _: [arrays], np.arange(COUNT), COUNT, "Writing", Path(scratch))
         seconds = median_seconds({"trainer": trainer, "bare_loop": bare_loop}, rounds=2)
     rows = [
         {"loop": name, "images_per_second": COUNT / value, "share_of_bare_loop": seconds["bare_loop"] / value}

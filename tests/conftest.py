@@ -40,7 +40,7 @@ def hub_socket():
 def launch():
     """Run the command as two CPU processes on loopback, under "torchrun" or "accelerate", and return its output."""
 
-    def run(launcher, *arguments):
+    def run(launcher, *arguments, program=("-m", "nuvit_hf"), threads="1"):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -50,9 +50,14 @@ def launch():
             "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 "
             f"--main_process_ip 127.0.0.1 --main_process_port {port}",
         }
-        command = [sys.executable, "-m", *options[launcher].split(), "-m", "nuvit_hf", *map(str, arguments)]
+        command = [sys.executable, "-m", *options[launcher].split(), *map(str, [*program, *arguments])]
         loopback = socket.if_indextoname(1)
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {
+            "CUDA_VISIBLE_DEVICES": "",
+            "GLOO_SOCKET_IFNAME": loopback,
+            "OMP_NUM_THREADS": threads,
+        }
+        environment = {name: value for name, value in environment.items() if value is not None}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
         assert result.returncode == 0, result.stderr[-4000:]
         return result.stdout + result.stderr

@@ -8,6 +8,8 @@ set -euo pipefail
 
 MAIN_HOST=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MAIN_HOST
-srun --kill-on-bad-exit bash -c 'exec accelerate launch --config_file training/accelerate/many-nodes.yaml \
+# Some versions of srun do not inherit --cpus-per-task from sbatch, and would give each task one core.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit \
+  bash -c 'exec accelerate launch --config_file training/accelerate/many-nodes.yaml \
   --num_machines "$SLURM_NNODES" --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \
   --machine_rank "$SLURM_NODEID" --main_process_ip "$MAIN_HOST" --main_process_port 29500 -m nuvit_hf "$@"' nuvit "$@"

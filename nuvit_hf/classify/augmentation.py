@@ -1,15 +1,35 @@
 """Random changes to batches of images, driven by numbers that the caller draws."""
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 from torch.nn.functional import affine_grid, grid_sample, pad
 
-from nuvit_hf.models.mri_data import KSpace
-from nuvit_hf.models.mri_images import bright_level, reconstruct
+from nuvit_hf.models.mri_images import bright_level, gridding, root_sum_of_squares, with_bright_level, zero_filled
 from nuvit_hf.simulate.mri import Acquisition
+
+
+class Draws(NamedTuple):
+    """The uniform random numbers that decide each change, with one for each image."""
+
+    shift_y: Any
+    shift_x: Any
+    mirror: Any
+    upside_down: Any
+    transpose: Any
+    erase: Any
+    gain: Any
+    offset: Any
+    erase_y: Any
+    erase_x: Any
+    tilt: Any
+    zoom: Any
+    mri: Any
+    mri_seed: Any
 
 
 class MRIAugmentation(Acquisition):
@@ -17,17 +37,21 @@ class MRIAugmentation(Acquisition):
 
     share: float = Field(default=0.5, ge=0, le=1)
 
-    def apply(self, images: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-        """Change `(B, C, size, size)` magnitude images according to `(B, 2)` uniform numbers."""
-        images, size = images.clone(), images.shape[-1]
-        trajectory = self.trajectory(size)
-        for row in (draws[:, 0] < self.share).nonzero()[:, 0]:
-            original = images[row].numpy()
-            values = self.measure(original, np.random.default_rng(int(draws[row, 1] * 2**24)))
-            if trajectory is not None:
-                kspace = KSpace(values.reshape(*values.shape[:2], -1), trajectory.reshape(-1, 2), (size, size))
-            measured = reconstruct(KSpace(values) if trajectory is None else kspace).voxels
-            images[row] = torch.from_numpy(measured) * (bright_level(original) / (bright_level(measured) or 1))
+    def apply(self, images: torch.Tensor, draws: Draws) -> torch.Tensor:
+        """Change `(B, C, size, size)` magnitude images on their device. The draws are NumPy arrays."""
+        images, size, device = images.clone(), images.shape[-1], images.device
+        points = None if (trajectory := self.trajectory(size)) is None else trajectory.reshape(-1, 2)
+        for row in np.flatnonzero(draws.mri < self.share).tolist():
+            exam = self.draw(images.shape[1], size, np.random.default_rng(int(draws.mri_seed[row] * 2**24)))
+            sensitivities, measured, noise = (torch.from_numpy(x).to(device, non_blocking=True) for x in exam)
+            coil_images = images[row, :, None] * sensitivities
+            if points is None:
+                clean = torch.fft.fftshift(torch.fft.fft2(torch.fft.ifftshift(coil_images, (2, 3))), (2, 3))
+            else:
+                clean, noise = gridding(points, (size, size), device)[0](coil_images), noise.flatten(2)
+            values = (clean + noise * images[row].max()) * measured
+            seen = torch.stack([root_sum_of_squares(zero_filled(x, points, (size, size))) for x in values])
+            images[row] = with_bright_level(seen, bright_level(images[row]))
         return images
 
 
@@ -67,31 +91,31 @@ class Augmentation(BaseModel):
         is_calm = progress >= 1 - self.calm_fraction
         return self.model_copy(update=dict.fromkeys(("tilt", "zoom", "mirror", "contrast"), 0)) if is_calm else self
 
-    def apply(self, images: torch.Tensor, draws: torch.Tensor, black: float = 0.0) -> torch.Tensor:
-        """Change `(B, C, size, size)` images, in which no signal is `black`, by `(B, DRAWS)` uniform numbers."""
-        size = images.shape[-1]
+    def apply(self, images: torch.Tensor, numbers: NDArray[np.float32], black: float = 0.0) -> torch.Tensor:
+        """Change `(B, C, size, size)` images, in which no signal is `black`, by a row of `Draws` for each."""
+        size, device = images.shape[-1], images.device
+        draws = Draws(*torch.from_numpy(numbers).to(device, non_blocking=True).T[..., None, None, None])
         if reach := round(self.shift * size):
             windows = pad(images, (reach,) * 4, "reflect").unfold(2, size, 1).unfold(3, size, 1)
-            top, left = (draws[:, :2] * (2 * reach + 1)).long().T
-            images = windows[torch.arange(len(images)), :, top, left]
-        coins = draws[:, 3:6, None, None, None] < 0.5
+            top, left = ((x.flatten() * (2 * reach + 1)).long() for x in (draws.shift_y, draws.shift_x))
+            images = windows[torch.arange(len(images), device=device), :, top, left]
         if mirrored := 0.5 if self.flip or self.turn else self.mirror:
-            images = torch.where(draws[:, 2, None, None, None] < mirrored, images.flip(-1), images)
+            images = torch.where(draws.mirror < mirrored, images.flip(-1), images)
         if self.turn:
-            images = torch.where(coins[:, 0], images.flip(-2), images)
-            images = torch.where(coins[:, 1], images.mT, images)
+            images = torch.where(draws.upside_down < 0.5, images.flip(-2), images)
+            images = torch.where(draws.transpose < 0.5, images.mT, images)
         if self.tilt or self.zoom:
-            angle, growth = (2 * draws[:, 10:12] - 1).T
+            angle, growth = (2 * x.flatten() - 1 for x in (draws.tilt, draws.zoom))
             images = _warp(images, angle * math.radians(self.tilt), 1 + growth * self.zoom)
         if self.mri:
-            images = self.mri.apply(images - black, draws[:, 12:14]) + black
+            images = self.mri.apply(images - black, Draws(*numbers.T)) + black
         if self.contrast:
-            gain, offset = ((2 * draws[:, 6:8, None, None, None] - 1) * self.contrast).unbind(1)
+            gain, offset = ((2 * x - 1) * self.contrast for x in (draws.gain, draws.offset))
             images = torch.addcmul(offset, images, 1 + gain)
         if self.erase:
-            distances = ((torch.arange(size) + 0.5) / size - draws[:, 8:10, None]).abs()
-            rows, columns = (distances < self.erase / 2).unbind(1)
-            images = images.masked_fill(coins[:, 2] & rows[:, None, :, None] & columns[:, None, None, :], 0)
+            places = (torch.arange(size, device=device) + 0.5) / size
+            rows, columns = (places[:, None] - draws.erase_y).abs(), (places - draws.erase_x).abs()
+            images = images.masked_fill((draws.erase < 0.5) & (rows < self.erase / 2) & (columns < self.erase / 2), 0)
         return images
 
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from nuvit_hf.io.errors import InputError
-from nuvit_hf.train.examples import abbreviate
+from nuvit_hf.io.errors import InputError, abbreviate
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category", "diagnosis", "grade")
 PERSON_COLUMNS = tuple(

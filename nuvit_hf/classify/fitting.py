@@ -1,15 +1,18 @@
 """From labelled splits and a recipe to a fitted classifier, new or from a trained model's weights."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import EvalPrediction, set_seed
+from torch.nn.functional import cross_entropy
+from transformers import set_seed
 
+from nuvit_hf.classify.augmentation import Draws
 from nuvit_hf.classify.inference import class_names, compute_logits, fixed_inputs
 from nuvit_hf.classify.recipe import ClassificationRecipe, classification_defaults, for_fine_tuning
 from nuvit_hf.cryoem.class_volumes import slice_classifier
@@ -18,25 +21,27 @@ from nuvit_hf.metrics.classification import score_logits
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
-from nuvit_hf.train.batches import BatchedArrays, in_chunks
-from nuvit_hf.train.examples import Arrays, Examples
-from nuvit_hf.train.hardware import best_device, keep_freed_memory
-from nuvit_hf.train.loop import History, fit
-from nuvit_hf.train.recipe import MODEL_SETTINGS, Settings
+from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
+from nuvit_hf.train.batches import Batch, BatchedArrays
+from nuvit_hf.train.examples import Examples
+from nuvit_hf.train.hardware import read_ahead
+from nuvit_hf.train.loop import History, Task, fit
+from nuvit_hf.train.recipe import MODEL_SETTINGS, Settings, unused_settings
+from nuvit_hf.train.rows import Arrays, Rows
 from nuvit_hf.train.saved_models import load_any_model
 from nuvit_hf.train.settings_files import SettingsSource
 from nuvit_hf.train.splits import Splits
-from nuvit_hf.train.stages import spool
+from nuvit_hf.train.stages import sweep
 
-_COPIED_AT_ONCE = 64
+_LARGEST_WEIGHT = 20  # beyond this, a class of one or two examples would steer the whole run
 
 
 class Pretrained:
     """A model to start from."""
 
     def __init__(self, name: str | Path) -> None:
-        self.name, self.model = name, load_any_model(name)[0].cpu()
-        if self.model.config.token_kind == "slices" or self.model.config.map_layout:
+        self.name, self.model = name, load_any_model(name)[0]
+        if self.model.config.tokens.needs_poses or isinstance(self.model, NUViTForReconstruction):
             raise InputError(
                 f"{name} holds the volumes of one molecule, which do not carry over. Train without --from."
             )
@@ -44,7 +49,9 @@ class Pretrained:
     def settings(self, chosen: Settings) -> Settings:
         """Return its model settings under those `chosen`."""
         config = self.model.config
-        settings = {name: getattr(config, name) for name in MODEL_SETTINGS}
+        settings = {
+            name: getattr(config, name) for name in MODEL_SETTINGS if name not in unused_settings(config.token_kind)
+        }
         return settings | config.resized(chosen.get("image_size", config.image_size)) | chosen
 
     def fingerprint(self) -> str:
@@ -76,88 +83,129 @@ class Pretrained:
 
 
 def resolve_recipe(
-    given: ClassificationRecipe, examples: Examples, origin: SettingsSource, start: Pretrained | None = None
-) -> tuple[ClassificationRecipe, NUViTConfig]:
+    given: ClassificationRecipe,
+    examples: Examples,
+    origin: SettingsSource,
+    device: torch.device,
+    start: Pretrained | None = None,
+) -> ClassificationRecipe:
     """Complete a recipe with the defaults for these training examples. `origin` is what it was read from."""
     survey = examples.source.survey(examples.rows)
     survey = survey._replace(num_slices=min(survey.num_slices, given.data.num_slices))
     chosen = start.settings(given.model) if start else given.model
-    defaults = classification_defaults(survey, len(examples), best_device(), chosen)
+    defaults = classification_defaults(survey, len(examples), device, chosen)
     recipe = given.over(for_fine_tuning(defaults, chosen) if start else defaults)
-    config = recipe.config(
-        origin,
-        id2label=dict(enumerate(examples.classes)),
-        label2id={name: number for number, name in enumerate(examples.classes)},
-        problem_type="single_label_classification",
-        symmetric_labels=list(examples.classes) if recipe.augmentation.average_flips else None,
-    )
-    if recipe.augmentation.mri and (config.full_turn or survey.kind.endswith("particles")):
+    config = classifier_config(recipe, examples.classes, origin)
+    given.refuse_ignored(config, survey, origin)
+    if recipe.augmentation.mri and (config.full_turn or survey.is_particles):
         raise InputError("augmentation.mri takes magnitude images, which this data does not hold. Leave it out.")
-    return recipe, config
+    return recipe
+
+
+def classifier_config(
+    recipe: ClassificationRecipe, classes: Sequence[str], origin: SettingsSource = None
+) -> NUViTConfig:
+    """Return the config of a recipe's model for these classes."""
+    return recipe.config(
+        origin,
+        id2label=dict(enumerate(classes)),
+        label2id={name: number for number, name in enumerate(classes)},
+        problem_type="single_label_classification",
+        symmetric_labels=list(classes) if recipe.augmentation.average_flips else None,
+    )
+
+
+def classification_task(
+    recipe: ClassificationRecipe, labels: NDArray[np.int64], classes: Sequence[str], black: float, device: torch.device
+) -> Task:
+    """Return the task of learning these `(N,)` training labels from augmented images, in which no signal is `black`.
+
+    The loss is smoothed cross-entropy, weighted for the labels' imbalance so that the mean weight is 1. torch's own
+    class weights would weight the smoothing too, which makes a rare class the answer to everything.
+    """
+    schedule, counts = recipe.training, torch.from_numpy(np.bincount(labels)).float()
+    weights = (counts.max() / counts).pow(schedule.class_balance).clamp(max=_LARGEST_WEIGHT)
+    weights = (weights * (counts.sum() / (weights @ counts))).to(device)
+
+    def loss(outputs: Any, batch: Batch) -> torch.Tensor:
+        logits, truth = outputs.logits.float(), batch["labels"]
+        each = cross_entropy(logits, truth, reduction="none", label_smoothing=schedule.label_smoothing)
+        return (each * weights[truth]).mean()
+
+    def draw(_: np.random.Generator, epoch: int, count: int) -> NDArray[np.float32]:
+        return np.random.default_rng([recipe.seed, epoch]).random((count, len(Draws._fields)), np.float32)
+
+    def augment(batch: Batch, draws: NDArray[np.float32], epoch: int) -> Batch:
+        if "pixel_values" not in batch:
+            return batch
+        augmentation = recipe.augmentation.at(epoch / schedule.epochs)
+        return batch | {"pixel_values": augmentation.apply(batch["pixel_values"], draws, black)}
+
+    return Task(loss, draw, augment, lambda found: score_logits(found.predictions, found.label_ids, classes))
 
 
 class ClassifierFitting:
-    """A new `model` and its `processor`, with every split's `arrays` decoded into the folder `cache`."""
+    """A new `model` on a device, its `processor`, and every split's `decoded` inputs, kept in the folder `cache`."""
 
     def __init__(
         self,
         splits: Splits,
         recipe: ClassificationRecipe,
-        config: NUViTConfig,
         cache: Path,
+        device: torch.device,
         start: Pretrained | None = None,
     ) -> None:
-        keep_freed_memory()
-        self.splits, self.cache, self.batch_size = splits, cache, recipe.training.batch_size
-        self.processor = NUViTImageProcessor.from_config(
+        train, config = splits["train"], classifier_config(recipe, splits["train"].classes)
+        self.splits, self.schedule = splits, recipe.training
+        plain = NUViTImageProcessor.from_config(
             config,
             value_scale=recipe.data.value_scale or "as_stored",
             **recipe.data.model_dump(include={"num_slices", "slice_plane", "field_of_view_mm"}),
         )
-        splits["train"].source.calibrate(splits["train"].rows, self.processor)
+        self.processor = plain.with_settings(**train.source.calibrate(train.rows, plain, device))
         set_seed(recipe.seed)
-        if start:
-            self.model = start.classifier(config)
-        elif config.token_kind == "slices":
-            self.model = slice_classifier(config, splits["train"], self.processor, cache / "volumes")
+        if config.tokens.needs_poses:
+            self.model = slice_classifier(config, train, self.processor, cache / "volumes", device)
         else:
-            self.model = NUViTForImageClassification(config)
-        self.arrays = {name: self._decode(name, examples) for name, examples in splits.items()}
+            self.model = (start.classifier(config) if start else NUViTForImageClassification(config)).to(device)
+        self.decoded: dict[str, BatchedArrays] = {}
+        for name in splits:
+            if name not in self.decoded:
+                self._decode([x for x in splits if splits[x].source is splits[name].source], cache / "decoded" / name)
 
-    def _decode(self, name: str, examples: Examples) -> Arrays:
-        def read(start: int) -> Iterator[Arrays]:
-            return fixed_inputs(self.model, examples.source.inputs(examples.rows[start:], self.processor))
+    def _decode(self, names: list[str], folder: Path) -> None:
+        """Decode splits of one source into the same arrays, so that a refit can take them together."""
+        source, parts = self.splits[names[0]].source, [self.splits[name] for name in names]
 
-        return spool(read, len(examples), self.cache / name, f"Reading {name}") | {"labels": examples.labels}
+        def read(chunks: list[Rows]) -> Iterator[Arrays]:
+            inputs = fixed_inputs(self.model, source.inputs(chunks, self.processor, self.model.device))
+            return ({name: values.numpy(force=True) for name, values in batch.items()} for batch in inputs)
 
-    def _joined(self, names: Sequence[str]) -> Arrays:
-        counts = [len(self.splits[name]) for name in names]
-
-        def read(start: int) -> Iterator[Arrays]:
-            starts = (start - np.cumsum([0, *counts[:-1]])).clip(min=0)
-            return chain(*(in_chunks(self.arrays[x], _COPIED_AT_ONCE, n) for x, n in zip(names, starts, strict=True)))
-
-        return spool(read, sum(counts), self.cache / "_and_".join(names), "Joining the splits")
+        rows = np.concatenate([part.rows for part in parts])
+        arrays = sweep(read, rows, source.chunk_size(self.processor), f"Reading {', '.join(names)}", folder)
+        arrays["labels"] = np.concatenate([part.labels for part in parts])
+        places = np.split(np.arange(len(rows)), np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        self.decoded |= {name: BatchedArrays(arrays, own) for name, own in zip(names, places, strict=True)}
 
     def fit(
         self, names: Sequence[str], recipe: ClassificationRecipe, folder: Path, watched: int | None = None
     ) -> History:
-        """Train on these splits, with checkpoints in `folder`. The log scores the first `watched` of validation."""
+        """Train on these splits of one source, with checkpoints in `folder`.
 
-        def augment(images: torch.Tensor, draws: torch.Tensor, epoch: int) -> torch.Tensor:
-            black = -self.processor.image_mean[0] / self.processor.image_std[0]
-            return recipe.augmentation.at(epoch / recipe.training.epochs).apply(images, draws, black)
-
-        def score(prediction: EvalPrediction) -> dict[str, float]:
-            return score_logits(prediction.predictions, prediction.label_ids, self.splits["train"].classes)
-
-        arrays = self.arrays[names[0]] if len(names) == 1 else self._joined(names)
-        validation = BatchedArrays(self.arrays["validation"], np.arange(len(self.splits["validation"]))[:watched])
-        train_set = BatchedArrays(arrays, augment=augment, seed=recipe.seed)
-        history, classes = fit(self.model, train_set, validation, recipe, folder, score), self.splits["train"].classes
-        self.model.config.symmetric_labels = list(classes) if recipe.augmentation.average_flips else None
-        return history
+        The log scores the first `watched` examples of the validation split.
+        """
+        arrays, rows = self.decoded[names[0]].arrays, np.concatenate([self.decoded[name].rows for name in names])
+        black = -self.processor.image_mean[0] / self.processor.image_std[0]
+        task = classification_task(
+            recipe, arrays["labels"][rows], self.splits["train"].classes, black, self.model.device
+        )
+        validation = BatchedArrays(self.decoded["validation"].arrays, self.decoded["validation"].rows[:watched])
+        return fit(self.model, task, BatchedArrays(arrays, rows), validation, recipe, folder)
 
     def logits(self, name: str) -> NDArray[np.float32]:
         """Return a split's `(N, classes)` logits."""
-        return compute_logits(self.model, in_chunks(self.arrays[name], self.batch_size), len(self.splits[name]))
+        split, step = (
+            self.decoded[name],
+            math.ceil(self.schedule.batch_size / self.schedule.gradient_accumulation_steps),
+        )
+        return compute_logits(self.model, lambda x: read_ahead(split.take, x, self.model.device), split.rows, step)

@@ -13,19 +13,20 @@ import numpy as np
 
 from nuvit_hf.classify.sources import Entry, FileSource
 from nuvit_hf.classify.subjects import find_subjects
-from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.errors import InputError, abbreviate
+from nuvit_hf.io.files import natural_order
 from nuvit_hf.io.images import IMAGE_SUFFIXES
 from nuvit_hf.io.items import item_files, kind_of_item
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.run_records import RUN_RECORD
 from nuvit_hf.io.scans import read_patient
 from nuvit_hf.io.scans.dicom_frames import is_dicom
-from nuvit_hf.train.examples import Examples, abbreviate, encode_labels, natural_order
+from nuvit_hf.train.examples import Examples, encode_labels
 from nuvit_hf.train.splits import Splits, split_named
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _PICTURE_SUFFIXES = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != ".npy")
-_NOTES = 4
+_PICTURES_PER_COMPANION = 4
 KINDS_OF_ITEM = f"images ({' '.join(IMAGE_SUFFIXES)}), scans or k-space"
 
 logger = logging.getLogger(__name__)
@@ -77,16 +78,16 @@ def kinds_of_items(folder: Path, options: KSpaceOptions) -> dict[Path, str]:
     return {path: found[path] for path in sorted(found, key=lambda path: natural_order(str(path)))}
 
 
-def kinds_of_notes(kinds: Iterable[str]) -> set[str]:
-    """Among many pictures, a few .mat or .h5 files are notes and not k-space."""
+def companion_kinds(kinds: Iterable[str]) -> set[str]:
+    """Return the kinds to pass over. A few .mat or .h5 files among many pictures hold annotations, not k-space."""
     counts = Counter(kinds)
-    return {"kspace"} if _NOTES * counts["kspace"] < counts["image"] else set()
+    return {"kspace"} if _PICTURES_PER_COMPANION * counts["kspace"] < counts["image"] else set()
 
 
 def find_items(folder: Path, options: KSpaceOptions) -> list[Path]:
     """List the images, scans and k-space at any depth."""
     found = kinds_of_items(folder, options)
-    return without_kinds(found, kinds_of_notes(found.values()))
+    return without_kinds(found, companion_kinds(found.values()))
 
 
 def without_kinds(found: dict[Path, str], kinds: set[str]) -> list[Path]:
@@ -103,7 +104,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions) -> Examples | None:
     found = {path: kinds_of_items(path, options) for path in subfolders(folder)}
-    unwanted = kinds_of_notes(kind for items in found.values() for kind in items.values())
+    unwanted = companion_kinds(kind for items in found.values() for kind in items.values())
     if all(set(items.values()) - unwanted - {"image"} for items in found.values() if items):
         unwanted.add("image")  # where every class has MRI data, pictures are its previews
     files = {path: without_kinds(items, unwanted) for path, items in found.items()}

@@ -9,13 +9,13 @@ import datasets
 import numpy as np
 import pyarrow.parquet
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from nuvit_hf.classify.columns import LABEL_COLUMNS, ColumnChoice
 from nuvit_hf.classify.sources import ImageSource
-from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.io.errors import InputError, abbreviate, first_line
 from nuvit_hf.io.images import Picture, decode_image, read_image
-from nuvit_hf.train.examples import Examples, Rows, abbreviate, content_key, encode_labels
+from nuvit_hf.train.examples import Examples, content_key, encode_labels
+from nuvit_hf.train.rows import Rows
 from nuvit_hf.train.splits import Splits, split_named
 
 logger = logging.getLogger(__name__)
@@ -47,8 +47,7 @@ class TableImages(ImageSource):
             yield name, read_image(Path(name)) if data is None else decode_image(data, name)
 
     def keys(self, rows: Rows) -> NDArray[np.uint64]:
-        cells = tqdm(self._fetch(rows), "Checking", len(rows), leave=False, unit="", delay=2)
-        contents = (Path(name).read_bytes() if data is None else data for name, data in cells)
+        contents = (Path(name).read_bytes() if data is None else data for name, data in self._fetch(rows))
         return np.fromiter(map(content_key, contents), np.uint64)
 
 

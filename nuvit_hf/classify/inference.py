@@ -1,52 +1,56 @@
 """Run a classifier over data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
-from nuvit_hf.cryoem.pose_checks import require_same_frame
-from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.models.particle_batch import ParticleBatch
-from nuvit_hf.models.tokens_particles import SliceTokens
-from nuvit_hf.train.examples import Arrays, Rows, Source
+from nuvit_hf.train.batches import Batch
+from nuvit_hf.train.examples import Source
+from nuvit_hf.train.rows import Arrays, Rows
+from nuvit_hf.train.stages import sweep
 
 
 @torch.inference_mode()
-def fixed_inputs(model: NUViTForImageClassification, chunks: Iterable[Arrays]) -> Iterator[Arrays]:
-    """Compute once what training does not change: a classifier's volumes are fixed, so its slice features are."""
-    tokenizer = model.nuvit.embeddings.tokenizer
-    if not isinstance(tokenizer, SliceTokens):
-        yield from chunks
+def fixed_inputs(model: NUViTForImageClassification, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Compute once what training does not change: a classifier's volumes are fixed, so its particle features are."""
+    if not model.config.tokens.needs_poses:
+        yield from batches
         return
-    for _, fit in tokenizer.volumes.fit_all(map(ParticleBatch.from_arrays, chunks)):
-        yield {"slice_features": tokenizer.features(fit).cpu().numpy()}
+    volumes, tables = model.nuvit.volumes, model.nuvit.volumes.tables()
+    for batch in batches:
+        fits = volumes.fit_each(ParticleBatch(**batch), tables)
+        yield {"particle_features": torch.cat([model.nuvit.embeddings.tokenizer.features(fit) for _, fit in fits])}
 
 
 def classify(
     model: NUViTForImageClassification, processor: NUViTImageProcessor, source: Source, rows: Rows
 ) -> NDArray[np.float32]:
     """Return `(len(rows), num_labels)` logits, reading the inputs as they are needed."""
-    if model.config.token_kind == "slices" and isinstance(source, ParticleSource):
-        require_same_frame(source.stream(processor), model.nuvit.volumes)
-    return compute_logits(model, fixed_inputs(model, source.inputs(rows, processor)), len(rows))
+    source.check_fits(model.nuvit, processor)
+
+    def read(chunks: list[Rows]) -> Iterator[Batch]:
+        return fixed_inputs(model, source.inputs(chunks, processor, model.device))
+
+    return compute_logits(model, read, rows, source.chunk_size(processor))
 
 
 @torch.inference_mode()
-def compute_logits(model: NUViTForImageClassification, chunks: Iterable[Arrays], count: int) -> NDArray[np.float32]:
-    """Return `(count, num_labels)` logits for inputs that come a chunk of rows at a time."""
-    logits = []
-    with tqdm(total=count, desc="Predicting", unit="", delay=2, leave=False) as progress:
-        for chunk in chunks:
-            inputs = {name: torch.tensor(array, device=model.device) for name, array in chunk.items()}
-            logits.append(model(**inputs).logits.float().cpu().numpy())
-            progress.update(len(logits[-1]))
-    return np.concatenate(logits)
+def compute_logits(
+    model: NUViTForImageClassification, read: Callable[[list[Rows]], Iterable[Batch]], rows: Rows, step: int
+) -> NDArray[np.float32]:
+    """Return `(len(rows), num_labels)` logits. `read` gives the inputs for chunks of at most `step` rows."""
+
+    def logits(batch: Batch) -> Arrays:
+        inputs = {name: values.to(model.device) for name, values in batch.items() if name != "labels"}
+        return {"logits": model(**inputs).logits.float().numpy(force=True)}
+
+    return sweep(lambda chunks: map(logits, read(chunks)), rows, step, "Predicting")["logits"]
 
 
 def class_names(config: NUViTConfig) -> tuple[str, ...]:

@@ -1,14 +1,23 @@
 """A classifier's recipe, and its defaults."""
 
+import math
 from typing import Literal
 
 import torch
 from pydantic import Field
 
 from nuvit_hf.classify.augmentation import Augmentation
-from nuvit_hf.train.defaults import encoder_settings, image_defaults, schedule
+from nuvit_hf.models.configuration_nuvit import TOKENIZERS, NUViTConfig
+from nuvit_hf.train.defaults import encoder_settings, image_model, image_row, schedule
 from nuvit_hf.train.examples import Survey
-from nuvit_hf.train.recipe import Recipe, Settings, SplitOptions
+from nuvit_hf.train.hardware import is_large
+from nuvit_hf.train.recipe import Recipe, Settings, SplitOptions, ignored
+from nuvit_hf.train.settings_files import SettingsSource
+
+# For images of 64 pixels or more that are seen this many times, and would otherwise be learned by heart.
+_MANY_EPOCHS = 30
+_DISTORTIONS = {"shift": 1 / 8, "tilt": 20, "zoom": 0.2, "mirror": 0.35, "contrast": 0.3}
+_CALM_FRACTION, _CALM_STEPS = 0.15, 200  # whichever is longer
 
 
 class DataOptions(SplitOptions):
@@ -30,13 +39,37 @@ class ClassificationRecipe(Recipe):
     data: DataOptions = DataOptions()
     augmentation: Augmentation = Augmentation()
 
+    def refuse_ignored(self, config: NUViTConfig, survey: Survey, origin: SettingsSource) -> None:
+        """Stop at a setting that would make no difference to this model or on this data."""
+        self.refuse_unused(config, origin)
+        if config.tokens.needs_poses and (changed := self.augmentation.model_dump(exclude_defaults=True)):
+            raise ignored(origin, f"augmentation.{next(iter(changed))}", "particles with poses are not augmented")
+        if survey.is_particles and self.data.value_scale not in (None, "as_stored"):
+            raise ignored(origin, "data.value_scale", "particles are scaled by their noise")
+
+
+def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
+    """Return the recipe for `count` training images, built around the model settings that are already `chosen`."""
+    row, slices = image_row(chosen.get("image_size", survey.side), device), survey.num_slices
+    model = image_model(row, {"num_channels": survey.num_channels, "full_turn": survey.is_complex} | chosen)
+    training = schedule(count, row.examples_seen // slices, row.max_epochs, max(4, row.max_batch // slices), device)
+    training |= {"label_smoothing": 0.1, "class_balance": 1.0}
+    # Never `flip`: it would erase any class that differs from another by its handedness.
+    augmentation: Settings = {"shift": 1 / 16}
+    if row.image_size >= 64 and training["epochs"] >= _MANY_EPOCHS and model["token_kind"] != "spectral":
+        steps = training["epochs"] * math.ceil(count / training["batch_size"])
+        augmentation = _DISTORTIONS | {"calm_fraction": round(min(1, max(_CALM_FRACTION, _CALM_STEPS / steps)), 2)}
+        training["weight_decay"] = 0.2
+    data = {"value_scale": survey.value_scale}
+    return {"data": data, "model": model, "augmentation": augmentation, "training": training}
+
 
 def classification_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
     """Return the recipe for any kind of labelled data. Particles get slice tokens if they have poses."""
-    if survey.kind in ("images", "scans"):
+    if not survey.is_particles:
         return image_defaults(survey, count, device, chosen)
-    if chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spectral") == "slices":
-        model = {"token_kind": "slices", "image_size": min(survey.side, 48 if device.type == "cpu" else 64)}
+    if TOKENIZERS[chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spectral")].needs_poses:
+        model = {"token_kind": "slices", "image_size": min(survey.side, 64 if is_large(device) else 48)}
         model |= {"num_volumes": 48, "num_rings": 3, "num_wedges": 2}
         model |= encoder_settings(chosen.get("hidden_size", 64), 2) | {"pooling": "cls"}
         training = schedule(count, 300_000, 20, 256, device) | {"class_balance": 1.0}
@@ -48,7 +81,10 @@ def classification_defaults(survey: Survey, count: int, device: torch.device, ch
 
 
 def needs_refit(counts: dict[str, int]) -> bool:
-    """Tell from the splits' sizes whether groups as large as folds have held out far more than validation needs."""
+    """Tell from the splits' sizes whether the validation split is too large to leave out of training.
+
+    That happens where the groups are a few folds, one of which must be held out whole.
+    """
     return "test" in counts and counts["validation"] > counts["train"] / 4 and counts["train"] > 100
 
 

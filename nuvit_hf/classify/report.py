@@ -1,7 +1,6 @@
 """The report of a classification run."""
 
 import math
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,12 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from nuvit_hf.classify.sources import FileSource
 from nuvit_hf.metrics.classification import FEWEST_GROUPS
 from nuvit_hf.models.grids import Grid
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.report.page import Section, plot_style, provenance, render_page
 from nuvit_hf.report.plots import gallery, show_image, show_spectrum, training_curves
-from nuvit_hf.train.examples import Examples, Rows
+from nuvit_hf.train.examples import Examples
 
 _MISTAKES = 12
 _NAMED_CLASSES = 30
@@ -60,17 +58,6 @@ def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
     return figure
 
 
-def _references(examples: Examples, rows: Rows) -> list[str]:
-    """Identify examples without saying where the data is kept or, since a path may name a patient, whose it is."""
-    source = examples.source
-    if isinstance(source, FileSource) and (
-        source.has_mri or examples.groups is not None or source.entries[0].listed_in
-    ):
-        listings = (source.entries[row].listed_in.rpartition(", ")[2] for row in rows)
-        return [listing or f"file {row + 1} of its split" for row, listing in zip(rows, listings, strict=True)]
-    return [str(PurePath(*PurePath(name).parts[-2:])) for name in source.names(rows)]
-
-
 def _scores(record: dict[str, Any], class_count: int) -> Section:
     counts = ", ".join(f"{split['count']:,} {name}" for name, split in record["data"].items())
     text = f"{counts} examples in {class_count} classes. In brackets are 95% bootstrap intervals."
@@ -103,7 +90,7 @@ def _mistakes(examples: Examples, logits: NDArray[np.float32], processor: NUViTI
         [n, name, examples.classes[true], examples.classes[answer], f"{sure:.0%}"]
         for n, (name, true, answer, sure) in enumerate(
             zip(
-                _references(examples, examples.rows[worst]),
+                examples.source.references(examples.rows[worst], examples.groups is not None),
                 examples.labels[worst],
                 answers[worst],
                 confidence[worst],
@@ -133,7 +120,7 @@ def classification_report(
         Section("Confusion matrix", "On the validation split.", figure=confusion),
         _mistakes(validation, logits, processor),
     ]
-    if processor.token_kind in ("spectral", "wave_packets"):
+    if processor.tokens.reads_spectrum:
         grid = processor.grid
         text = f"The model reads the spectrum at {grid.num_shells} × {grid.num_angles} points of a {grid.kind} grid."
         if grid.span < 2 * math.pi:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import Picture
@@ -23,10 +22,13 @@ from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.models.mri_data import KSpace, Scan
 from nuvit_hf.models.mri_images import PLANES, acquired_plane, bright_level, width_mm
 from nuvit_hf.models.pixel_arrays import channels_first, is_8_bit
-from nuvit_hf.train.examples import Arrays, Rows, Survey, sample_rows, set_normalisation
+from nuvit_hf.train.examples import Survey, normalisation, short_names
+from nuvit_hf.train.hardware import read_ahead
+from nuvit_hf.train.rows import Rows, sample_rows
 
 if TYPE_CHECKING:
     from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+    from nuvit_hf.models.modeling_nuvit import NUViTModel
 
 T = TypeVar("T")
 _CHUNK_VALUES = 2**22
@@ -70,30 +72,42 @@ class ImageSource(ABC):
         scale = "8_bit" if any(eight_bit) else "as_stored"
         return Survey("images", round(np.median(sides)), 3 if any(colour) else 1, scale, any(is_complex))
 
+    def references(self, rows: Rows, are_grouped: bool) -> list[str]:
+        return short_names(self.names(rows))
+
+    def check_fits(self, model: NUViTModel, processor: NUViTImageProcessor) -> None:  # noqa: B027
+        """The processor checks each image as it is read."""
+
+    def chunk_size(self, processor: NUViTImageProcessor) -> int:
+        return max(1, min(self.chunk_rows, _CHUNK_VALUES // (processor.num_channels * processor.size["height"] ** 2)))
+
+    def _prepare(self, rows: Rows, processor: NUViTImageProcessor) -> list[torch.Tensor]:
+        items = self._map(processor.prepare_slices, rows, processor.full_turn)
+        return [slices.to(torch.complex64) if processor.full_turn else slices for slices in items]
+
     def prepared(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[list[torch.Tensor]]:
         """Yield each item's `(S, C, size, size)` slices, not yet normalised, a chunk of items at a time."""
-        step = max(1, min(self.chunk_rows, _CHUNK_VALUES // (processor.num_channels * processor.size["height"] ** 2)))
-        for start in range(0, len(rows), step):
-            items = self._map(processor.prepare_slices, rows[start : start + step], processor.full_turn)
-            yield [slices.to(torch.complex64) if processor.full_turn else slices for slices in items]
+        step = self.chunk_size(processor)
+        return (self._prepare(rows[start : start + step], processor) for start in range(0, len(rows), step))
 
-    def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
+    def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
         levels: list[float] = []
 
         def batches() -> Iterator[torch.Tensor]:
             for items in self.prepared(sample_rows(rows, self.sample_size), processor):
-                levels.extend(bright_level(slices.abs().numpy()) for slices in items)
+                levels.extend(float(bright_level(slices.abs())) for slices in items)
                 yield torch.cat(items)
 
-        set_normalisation(processor, batches(), self.names(rows[:1])[0])
-        processor.bright_level = round(float(np.median(levels)), 6) or 1.0  # for when it is given k-space or scans
+        settings = normalisation(batches(), processor, self.names(rows[:1])[0])
+        return settings | {"bright_level": round(float(np.median(levels)), 6) or 1.0}  # for any k-space or scans
 
-    def inputs(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[Arrays]:
-        for items in self.prepared(rows, processor):
-            yield self._inputs(items, processor)
+    def inputs(
+        self, chunks: Sequence[Rows], processor: NUViTImageProcessor, device: torch.device
+    ) -> Iterator[dict[str, torch.Tensor]]:
+        return read_ahead(lambda rows: self._inputs(self._prepare(rows, processor), processor), chunks, device)
 
-    def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> Arrays:
-        return {"pixel_values": processor.normalize_images(torch.cat(items)).numpy()}
+    def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> dict[str, torch.Tensor]:
+        return {"pixel_values": processor.normalize_images(torch.cat(items))}
 
     def pictures(self, rows: Rows, processor: NUViTImageProcessor) -> NDArray[np.float32]:
         images = torch.stack([x[len(x) // 2] for items in self.prepared(rows, processor) for x in items])
@@ -132,7 +146,7 @@ class Entry(NamedTuple):
     listed_in: str = ""
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def naming_its_row(self) -> Iterator[None]:
         """Add the table's row to any complaint."""
         try:
             yield
@@ -159,21 +173,20 @@ class FileSource(ImageSource):
 
     def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Any]]:
         for entry in (self.entries[row] for row in rows):
-            with entry.blamed():
+            with entry.naming_its_row():
                 item = read_item(entry.path, complex_images, **entry.options)
             yield ": ".join(filter(None, (entry.listed_in, str(entry.path)))), item
 
     def keys(self, rows: Rows) -> NDArray[np.uint64]:
         def key(entry: Entry) -> int:
             digest = hashlib.sha256()
-            with entry.blamed():
+            with entry.naming_its_row():
                 for path in item_files(entry.path, **entry.options):
                     with path.open("rb") as file:
                         hashlib.file_digest(file, lambda: digest)
             return int.from_bytes(digest.digest()[:8])
 
-        progress = tqdm(rows, "Checking", leave=False, unit="", delay=2)
-        return np.fromiter((key(self.entries[row]) for row in progress), np.uint64)
+        return np.fromiter((key(self.entries[row]) for row in rows), np.uint64)
 
     def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
         options = (self.entries[row].options for row in rows[self._is_mri[rows]])
@@ -211,13 +224,19 @@ class FileSource(ImageSource):
         logger.warning("The complex arrays do not look like Cartesian k-space, so they are read as complex images.")
         return True
 
-    def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
+    def references(self, rows: Rows, are_grouped: bool) -> list[str]:
+        if not (self.has_mri or are_grouped or self.entries[0].listed_in):
+            return super().references(rows, are_grouped)
+        return [self.entries[row].listed_in.rpartition(", ")[2] or f"file {row + 1} of its split" for row in rows]
+
+    def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
+        slicing = {}
         if not processor.full_turn and (placed := [x for x in self._geometries(rows) if x.widths_mm]):
             plane = processor.slice_plane or Counter(x.plane for x in placed).most_common(1)[0][0]
             width = round(float(np.median([x.widths_mm[plane] for x in placed])), 1)
-            processor.slice_plane, processor.field_of_view_mm = plane, processor.field_of_view_mm or width
-        super().calibrate(rows, processor)
+            slicing = {"slice_plane": plane, "field_of_view_mm": processor.field_of_view_mm or width}
+        return slicing | super().calibrate(rows, processor.with_settings(**slicing), device)
 
-    def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> Arrays:
-        counts = {"slice_counts": np.array([len(slices) for slices in items])} if self.has_mri else {}
+    def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> dict[str, torch.Tensor]:
+        counts = {"slice_counts": torch.tensor([len(slices) for slices in items])} if self.has_mri else {}
         return super()._inputs(items, processor) | counts

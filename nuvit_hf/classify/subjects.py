@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from nuvit_hf.io.scans import read_patient
 
@@ -28,18 +30,12 @@ def find_subjects(paths: Sequence[Path], has_mri: bool) -> NDArray[np.str_] | No
     is passed over: it is a folder above the data, or what an anonymiser left. A subject is named after their first
     file, so that no header's contents go further.
     """
-    leaders = list(range(len(paths)))
-
-    def leader(row: int) -> int:
-        while leaders[row] != row:
-            row = leaders[row]
-        return row
-
+    links = []
     for clue in (str, _in_path, read_patient) if has_mri else (str, _in_path):
         values, firsts = [clue(path) for path in paths], dict[object, int]()
-        for row, value in enumerate(values if len(set(values) - {None}) > 1 else []):
-            if value is not None:
-                ends = leader(row), leader(firsts.setdefault(value, row))
-                leaders[max(ends)] = min(ends)
-    subjects = [str(paths[leader(row)]) for row in range(len(paths))]
+        if len(set(values) - {None}) > 1:
+            links += [(row, firsts.setdefault(value, row)) for row, value in enumerate(values) if value is not None]
+    ends = np.array(links, int).reshape(-1, 2).T
+    _, components = connected_components(coo_array((np.ones(len(links)), ends), (len(paths),) * 2), directed=False)
+    subjects = [str(paths[row]) for row in np.unique(components, return_index=True)[1][components]]
     return np.array(subjects) if has_mri or len(set(subjects)) < len(subjects) else None

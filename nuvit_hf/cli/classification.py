@@ -13,7 +13,9 @@ from nuvit_hf.cli.options import (
     BARE_STACK,
     KSPACE_FILE,
     PARTICLE_FILE,
+    Accumulation,
     AsJson,
+    Device,
     GroupBy,
     LabelColumn,
     Model,
@@ -35,11 +37,22 @@ def train(
     label_column: LabelColumn = None,
     group_by: GroupBy = None,
     seed: Seed = None,
+    gradient_accumulation_steps: Accumulation = None,
+    device: Device = None,
     **files: Any,
 ) -> None:
     """Train a classifier and write its report."""
     results = workflows.train(
-        data, out, recipe, from_model=from_model, label_column=label_column, group_by=group_by, seed=seed, **files
+        data,
+        out,
+        recipe,
+        from_model=from_model,
+        label_column=label_column,
+        group_by=group_by,
+        seed=seed,
+        gradient_accumulation_steps=gradient_accumulation_steps,
+        device=device,
+        **files,
     )
     for split, scores in results.items():
         graded = f", quadratic kappa: {scores['quadratic_kappa']:.3f}" if "quadratic_kappa" in scores else ""
@@ -53,11 +66,14 @@ def evaluate(
     data: Data,
     label_column: LabelColumn = None,
     true_volumes: Annotated[Path | None, Option(help="Simulated particles' true maps, to score against.")] = None,
+    device: Device = None,
     as_json: AsJson = False,
     **files: Any,
 ) -> None:
     """Score a model on the test split of DATA, or on whatever of it the model was not trained on."""
-    scores = workflows.evaluate(model, data, label_column=label_column, true_volumes=true_volumes, **files)
+    scores = workflows.evaluate(
+        model, data, label_column=label_column, true_volumes=true_volumes, device=device, **files
+    )
     lines = (f"{name:<22} {value:{'.4f' if isinstance(value, float) else ''}}" for name, value in scores.items())
     print(json.dumps(scores) if as_json else "\n".join(lines))
 
@@ -67,11 +83,12 @@ def predict(
     model: Model,
     paths: Annotated[list[Path], Argument(metavar="FILES", help="Files of any kind, folders or tables of them.")],
     top_k: Annotated[int, Option(help="How many classes to list for each.")] = 1,
+    device: Device = None,
     as_json: AsJson = False,
     **files: Any,
 ) -> None:
     """Print each file's class and its probability, as CSV."""
-    answers = workflows.predict(model, paths, top_k=top_k, **files)
+    answers = workflows.predict(model, paths, top_k=top_k, device=device, **files)
     if as_json:
         print(json.dumps(answers))
         return

@@ -8,7 +8,19 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from nuvit_hf import workflows
-from nuvit_hf.cli.options import BARE_STACK, PARTICLE_FILE, SELECTION, AsJson, Model, Recipe, Run, Seed, file_options
+from nuvit_hf.cli.options import (
+    BARE_STACK,
+    PARTICLE_FILE,
+    SELECTION,
+    Accumulation,
+    AsJson,
+    Device,
+    Model,
+    Recipe,
+    Run,
+    Seed,
+    file_options,
+)
 
 Particles = Annotated[Path, Argument(help="A .star or .cs file, or an .mrcs stack with cryoDRGN's pickles.")]
 
@@ -27,11 +39,23 @@ def reconstruct(
     recipe: Recipe = None,
     seed: Seed = None,
     analysis: Annotated[bool, Option(help="Go on to `analyze` with its defaults.")] = True,
+    gradient_accumulation_steps: Accumulation = None,
+    device: Device = None,
     **files: Any,
 ) -> None:
     """Find the states of a molecule in particles with poses, and map them."""
     results = workflows.reconstruct(
-        particles, out, recipe, indices=indices, mask=mask, focus_mask=focus_mask, seed=seed, analysis=analysis, **files
+        particles,
+        out,
+        recipe,
+        indices=indices,
+        mask=mask,
+        focus_mask=focus_mask,
+        seed=seed,
+        analysis=analysis,
+        gradient_accumulation_steps=gradient_accumulation_steps,
+        device=device,
+        **files,
     )
     if not results:  # not the main process
         return
@@ -55,6 +79,7 @@ def analyze(
     flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
     b_factor: Annotated[float, Option(help="In Å². A negative one sharpens the maps.")] = 0.0,
     box_size: Annotated[int | None, Option(help="Fourier-crop the maps to this box.")] = None,
+    device: Device = None,
 ) -> None:
     """Find a run's clusters, trajectories and junk, and write their maps, plots and report."""
     found = workflows.analyze(
@@ -66,6 +91,7 @@ def analyze(
         flip=flip_hand,
         b_factor=b_factor,
         box_size=box_size,
+        device=device,
     )
     if not found["results"]["variability_found"]:
         print("No variability was found in this run, so it has no clusters or trajectories.")
@@ -86,10 +112,11 @@ def embed(
     model: Model,
     particles: Particles,
     out: Annotated[Path, Option(help="A new .npy file, with a row for each particle.")],
+    device: Device = None,
     **files: Any,
 ) -> None:
     """Give particles their latents, without training."""
-    latents = workflows.embed(model, particles, out, **files)
+    latents = workflows.embed(model, particles, out, device=device, **files)
     print(f"Wrote {len(latents):,} latents of size {latents.shape[1]} to {out}")
 
 
@@ -97,9 +124,10 @@ def volumes(
     model: Model,
     z: Annotated[Path, Option(help="An .npy or text file with a latent in each row.")],
     out: Annotated[Path, Option(help="A new folder.")],
+    device: Device = None,
 ) -> None:
     """Write the map of each latent."""
-    print(f"Wrote {len(workflows.volumes(model, z, out)):,} maps to {out}")
+    print(f"Wrote {len(workflows.volumes(model, z, out, device=device)):,} maps to {out}")
 
 
 def fsc(
@@ -107,10 +135,11 @@ def fsc(
     second: Path,
     mask: Annotated[Path | None, Option(help="Multiply both maps by this mask.")] = None,
     cryodrgn_shells: Annotated[bool, Option(help="Bin the shells as cryoDRGN does, to compare with it.")] = False,
+    device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Correlate two maps shell by shell. --json adds the curve."""
-    result = workflows.fsc(first, second, mask=mask, cryodrgn_shells=cryodrgn_shells)
+    result = workflows.fsc(first, second, mask=mask, cryodrgn_shells=cryodrgn_shells, device=device)
     lines = [f"Resolution at FSC {x}: {result[f'resolution_{x}']:.2f} {result['unit']}" for x in (0.5, 0.143)]
     print(json.dumps(result) if as_json else "\n".join([*lines, f"Area under the curve: {result['auc']:.4f}"]))
 
@@ -123,12 +152,13 @@ def backproject(
     box_size: Annotated[int | None, Option(help="Fourier-crop to this box. By default, the images' own.")] = None,
     flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
     b_factor: Annotated[float, Option(help="In Å², for the filtered map. A negative one sharpens.")] = 0.0,
+    device: Device = None,
     as_json: AsJson = False,
     **files: Any,
 ) -> None:
     """Map any subset of particles without the network, with half maps and their FSC."""
     results = workflows.backproject(
-        particles, out, mask=mask, box_size=box_size, flip=flip_hand, b_factor=b_factor, **files
+        particles, out, mask=mask, box_size=box_size, flip=flip_hand, b_factor=b_factor, device=device, **files
     )
     from nuvit_hf.cryoem.figures import resolution_text
 

@@ -12,6 +12,10 @@ Model = Annotated[str, Argument(help="A run folder, a saved model's folder, or a
 Run = Annotated[Path, Option(help="The run folder. The same command again resumes it.")]
 Recipe = Annotated[Path | None, Option(help="A YAML file of settings that replace the defaults.")]
 Seed = Annotated[int | None, Option(help="Seeds the weights, the split and the batches.")]
+Device = Annotated[
+    str | None, Option(help="cpu, cuda, cuda:N or mps.", show_default="a GPU other than Apple's, else cpu")
+]
+Accumulation = Annotated[int | None, Option(help="Take each batch in this many parts, to save memory.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 LabelColumn = Annotated[str | None, Option(help="The column that holds the classes.")]
 GroupBy = Annotated[str | None, Option(help="A column whose groups each stay in one split, or 'none'.")]

@@ -1,17 +1,32 @@
 """Maps from particles with known poses, by weighted insertion of their slices."""
 
+from collections.abc import Iterable, Iterator
 from copy import copy
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, last_shell_above, shell_radii, shell_sums, spectra_correlation
-from nuvit_hf.models.particle_batch import CPU, ParticleBatch, half_disc
-from nuvit_hf.models.particle_slicing import Stencil, table_rows, taper
+from nuvit_hf.metrics.fsc import (
+    HALF_MAP_THRESHOLD,
+    last_shell_above,
+    shell_numbers,
+    shell_sums,
+    spectra_correlation,
+)
+from nuvit_hf.models.particle_batch import ParticleBatch
+from nuvit_hf.models.particle_slicing import GPU_POINTS, Stencil, table_rows, taper
 
 _AXES = (-3, -2, -1)
-_CACHED_POINTS = 2**16
+# How many points a CPU inserts at once. With features, many must share a cell of the grid for sorting them to pay.
+_CPU_POINTS, _CPU_POINTS_WITH_FEATURES = 2**15, 2**18
 _REGULARISATION = 0.01  # of a shell's mean weight: tames voxels that few particles reach
+
+
+def _zeros(device: torch.device, *shape: int) -> torch.Tensor:
+    if device.type == "cpu":  # NumPy asks Linux for huge pages, which scattered writes to a large grid need
+        return torch.from_numpy(np.zeros(shape, np.float32))
+    return torch.zeros(shape, device=device)
 
 
 class Backprojection:
@@ -24,29 +39,25 @@ class Backprojection:
         grid_size: The side of the Fourier grid, at least `box_size`. Twice the molecule's diameter is accurate.
     """
 
-    def __init__(self, box_size: int, grid_size: int, num_features: int = 1) -> None:
+    def __init__(self, box_size: int, grid_size: int, device: torch.device, num_features: int = 1) -> None:
         self.box_size, self.grid_size = box_size, grid_size
-        # NumPy asks Linux for huge pages, which scattered writes to a large grid need.
-        self.sums = torch.from_numpy(np.zeros((table_rows(grid_size), 2, num_features), np.float32))
-        self.weights = torch.from_numpy(np.zeros(table_rows(grid_size), np.float32))
+        self.sums = _zeros(device, table_rows(grid_size), 2, num_features)
+        self.weights = _zeros(device, table_rows(grid_size))
 
     def add(self, batch: ParticleBatch, features: torch.Tensor | None = None) -> None:
-        """Insert particles, with their `(B, F)` features if there are any."""
+        """Insert particles, with their `(B, F)` features if there are any. Thousands at once are fastest."""
         spectra, ctf, rotations = batch.cropped(self.box_size)
         if not len(ctf):
             return
-        points = half_disc(self.box_size, CPU)
-        if features is not None:
-            stencil = Stencil.of(rotations, points, self.box_size, self.grid_size).scaled(ctf)
-            stencil.spread((ctf, self.weights))
-            stencil.spread_products(stencil.oriented(spectra), features, self.sums)
-            return
-        # The points are sorted by radius, so a run of them in every image falls in one shell, which fits the cache.
-        step, sums = max(1, _CACHED_POINTS // len(ctf)), torch.view_as_complex(self.sums[..., 0])
-        for ring, values, gains in zip(points.split(step), spectra.split(step, 1), ctf.split(step, 1), strict=True):
-            stencil = Stencil.of(rotations, ring, self.box_size, self.grid_size)
-            weighted = torch.view_as_complex(stencil.oriented(values)) * gains
-            stencil.spread((gains.square(), self.weights), (weighted, sums))
+        at_once = GPU_POINTS if not ctf.is_cpu else _CPU_POINTS if features is None else _CPU_POINTS_WITH_FEATURES
+        for ring, stencil in Stencil.by_rings(rotations, self.box_size, self.grid_size, at_once):
+            values, transfer = stencil.oriented(spectra[:, ring]) * ctf[:, ring, None], ctf[:, ring].square()
+            if features is None:
+                sums = torch.view_as_complex(self.sums[..., 0])
+                stencil.spread((transfer, self.weights), (torch.view_as_complex(values), sums))
+            else:
+                stencil.spread((transfer, self.weights))
+                stencil.spread_products(values, features, self.sums)
 
     def _spectrum(self, values: torch.Tensor) -> torch.Tensor:
         """Bring a column to the layout of `rfftn`, adding the opposite half plane's share to the plane x = 0."""
@@ -61,34 +72,43 @@ class Backprojection:
             noise_to_signal: `(D // 2,)` power ratios for a voxel of its shell's mean weight. Voxels then get Wiener's
                 gains, scaled to a mean of 1 in each shell: the well-measured ones count more, and nothing is blurred.
         """
-        size, grid, count = self.box_size, self.grid_size, self.sums.shape[2]
-        weights, shells = self._spectrum(self.weights), shell_radii(grid).round().long()
+        return torch.stack(list(self.each_map(range(self.sums.shape[2]), noise_to_signal)))
+
+    def each_map(self, numbers: Iterable[int], noise_to_signal: torch.Tensor | None = None) -> Iterator[torch.Tensor]:
+        """Yield some of the `maps`, one at a time."""
+        size, grid, device = self.box_size, self.grid_size, self.sums.device
+        weights, shells = self._spectrum(self.weights), shell_numbers(grid, device)
         voxels, nearest = shell_sums(torch.ones_like(weights), shells), shells.clamp(max=grid // 2 - 1)
         typical = (shell_sums(weights, shells) / voxels).float()
         if noise_to_signal is None:
             weights += (_REGULARISATION * typical).clamp(min=1e-30)[nearest]
         else:
-            ratios = noise_to_signal[torch.arange(grid // 2) * size // grid].clamp(min=_REGULARISATION)
+            ratios = noise_to_signal[torch.arange(grid // 2, device=device) * size // grid].clamp(min=_REGULARISATION)
             damped = weights + (ratios * typical).clamp(min=1e-30)[nearest]
             weights = damped * (shell_sums(weights / damped, shells) / voxels).float().clamp(min=1e-3)[nearest]
-        inside, dimming = (torch.arange(size) - size // 2) % grid, taper(size, grid)
-        maps = torch.empty(count, size, size, size)
-        for number in range(count):
+        inside, dimming = (torch.arange(size, device=device) - size // 2) % grid, taper(size, grid, device)
+        del shells, nearest
+        for number in numbers:
             sums = self._spectrum(torch.complex(*self.sums[..., number].unbind(1)))
-            maps[number] = torch.fft.irfftn(sums.div_(weights))[inside][:, inside][:, :, inside] / dimming
-        return maps
+            yield torch.fft.irfftn(sums.div_(weights))[inside][:, inside][:, :, inside] / dimming
 
 
 class HalfMaps:
     """Two `Backprojection`s, one for each half of the particles."""
 
-    def __init__(self, box_size: int, grid_size: int, num_features: int = 1) -> None:
-        self.halves = [Backprojection(box_size, grid_size, num_features) for _ in range(2)]
+    def __init__(self, box_size: int, grid_size: int, device: torch.device, num_features: int = 1) -> None:
+        self.halves = [Backprojection(box_size, grid_size, device, num_features) for _ in range(2)]
 
-    def add(self, batch: ParticleBatch, half_set: torch.Tensor, features: torch.Tensor | None = None) -> None:
+    @property
+    def totals(self) -> list[torch.Tensor]:
+        """All that `add` adds to."""
+        return [values for half in self.halves for values in (half.sums, half.weights)]
+
+    def add(self, batch: ParticleBatch, half_set: NDArray[np.integer], features: torch.Tensor | None = None) -> None:
         """Insert each particle into the half, 0 or 1, that `(B,)` `half_set` gives."""
         for number, half in enumerate(self.halves):
-            rows = half_set == number
+            members = np.flatnonzero(half_set == number)
+            rows = slice(None) if len(members) == len(half_set) else torch.from_numpy(members).to(batch.ctf.device)
             half.add(batch.select(rows), None if features is None else features[rows])
 
     def maps(self) -> torch.Tensor:
@@ -112,15 +132,17 @@ def flatten_outside(volume: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 def filter_shells(volumes: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
     """Multiply the shells of `(..., D, D, D)` maps by `(..., D // 2)` gains, and clear the corners beyond them."""
     size = volumes.shape[-1]
-    shells = shell_radii(size).round().long().clamp(max=size // 2)
-    spectra = torch.fft.rfftn(volumes, dim=_AXES) * torch.nn.functional.pad(gains, (0, 1))[..., shells]
+    shells = shell_numbers(size, volumes.device).clamp(max=size // 2)
+    spectra = (
+        torch.fft.rfftn(volumes, dim=_AXES) * torch.nn.functional.pad(gains.to(volumes.device), (0, 1))[..., shells]
+    )
     return torch.fft.irfftn(spectra, dim=_AXES)
 
 
 def half_agreement(halves: torch.Tensor) -> torch.Tensor:
     """Return the `(..., D // 2)` correlation of `(2, ..., D, D, D)` half maps, averaged over neighbouring shells."""
     spectra = torch.fft.rfftn(halves, dim=_AXES)
-    curves = spectra_correlation(spectra[0], spectra[1], shell_radii(halves.shape[-1]).round().long())
+    curves = spectra_correlation(spectra[0], spectra[1], shell_numbers(halves.shape[-1], halves.device))
     curves[..., 0] = curves[..., 1]
     rows = curves.reshape(-1, 1, curves.shape[-1])
     return torch.avg_pool1d(rows, 3, 1, 1, count_include_pad=False).reshape(curves.shape).clamp(0, 1)

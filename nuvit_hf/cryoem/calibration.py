@@ -5,24 +5,18 @@ import math
 import torch
 
 from nuvit_hf.cryoem.backprojection import Backprojection
-from nuvit_hf.models.particle_batch import ParticleBatch, disc_shells, from_rfft, half_disc, to_images
+from nuvit_hf.models.particle_batch import ParticleBatch, from_rfft, half_disc, to_images
+from nuvit_hf.models.particle_images import SURE_SIGN, shell_power
 
 _BACKGROUND_FROM, _BACKGROUND_FULL = 0.38, 0.48  # radii as fractions of the box
 _LEAST_NOISE = 0.01  # of a shell's power, so that clean projections can be whitened too
 
-SURE_SIGN = 4.0
 _CLEAR_SKEW = 0.3
-
-
-def shell_power(values: torch.Tensor, box_size: int) -> torch.Tensor:
-    """Return the `(box_size // 2,)` mean power of `(B, P)` complex half-disc values in each shell."""
-    shells = disc_shells(box_size, values.device)
-    return torch.bincount(shells, torch.view_as_real(values).square().sum(-1).mean(0)) / torch.bincount(shells)
 
 
 def noise_power(values: torch.Tensor, box_size: int) -> torch.Tensor:
     """Estimate the noise's `(box_size // 2,)` power from the solvent around centred particles, `(B, P)` complex."""
-    axis = (torch.arange(box_size) - box_size // 2) / box_size
+    axis = (torch.arange(box_size, device=values.device) - box_size // 2) / box_size
     ramp = (torch.hypot(axis[:, None], axis) - _BACKGROUND_FROM) / (_BACKGROUND_FULL - _BACKGROUND_FROM)
     window = (ramp.clamp(0, 1) * math.pi / 2).sin() ** 2
 
@@ -31,7 +25,7 @@ def noise_power(values: torch.Tensor, box_size: int) -> torch.Tensor:
 
     # The window smears power past the disc's edge. A flat spectrum, smeared alike, shows how much.
     kx, ky = half_disc(box_size, values.device).long().T
-    disc = torch.zeros(box_size, box_size)
+    disc = torch.zeros_like(window)
     disc[ky, kx] = disc[-ky, -kx] = 1
     kernel = torch.fft.fft2(window, norm="forward").abs() ** 2
     flat = torch.fft.irfft2(torch.fft.rfft2(disc) * torch.fft.rfft2(kernel))[ky, kx]
@@ -42,23 +36,12 @@ def noise_power(values: torch.Tensor, box_size: int) -> torch.Tensor:
     return estimate.clamp(_LEAST_NOISE * total, total).clamp(min=1e-8 * float(total.max()))
 
 
-def sign_score(values: torch.Tensor, box_size: int) -> float:
-    """Say in standard errors how much brighter than their edges the middles of `(B, P)` centred particles are.
-
-    Positive means light on dark, as RELION extracts particles.
-    """
-    squared_radius = half_disc(box_size, values.device).square().sum(1)
-    blob = (-2 * (math.pi * 0.15) ** 2 * squared_radius).exp() * (squared_radius > 0)
-    matches = values.real @ blob
-    return float(matches.mean() / matches.std().clamp(min=1e-30) * math.sqrt(len(matches))) if len(matches) > 1 else 0.0
-
-
 def map_sign_score(batch: ParticleBatch, box_size: int) -> float:
     """Return a sure score, or 0, from the skew of a backprojection: a molecule fills less of the box than solvent does.
 
     Unlike `sign_score`, this holds for a hollow particle that reaches the edges of its box.
     """
-    sums = Backprojection(box_size, 2 * box_size)
+    sums = Backprojection(box_size, 2 * box_size, batch.ctf.device)
     sums.add(batch)
     density = sums.maps().flatten()
     skew = float((((density - density.mean()) / density.std()) ** 3).mean())

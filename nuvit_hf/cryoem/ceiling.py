@@ -1,13 +1,14 @@
 """The ceiling for classifying simulated particles: a matched filter that is given their true volumes."""
 
-from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from nuvit_hf.cryoem.consensus import read_batches
 from nuvit_hf.cryoem.projection import Projector
-from nuvit_hf.cryoem.source import ParticleSource
+from nuvit_hf.cryoem.source import as_particles
 from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.maps import read_map
@@ -16,25 +17,32 @@ from nuvit_hf.models.particle_batch import ParticleBatch
 from nuvit_hf.models.particle_slicing import even_size
 from nuvit_hf.models.transform import crop_volume
 from nuvit_hf.train.examples import Examples
+from nuvit_hf.train.rows import Arrays, Rows
 
 _TABLE_VALUES = 2**26
 
 JUNK_CLASS = "0"  # matched as an empty box
 
 
-def log_likelihoods(volumes: torch.Tensor, batches: Callable[[], Iterable[ParticleBatch]]) -> torch.Tensor:
+def log_likelihoods(volumes: torch.Tensor, stream: ParticleStream, rows: Rows) -> NDArray[np.float32]:
     """Return the `(N, K)` log likelihoods, up to a constant per particle, of `(K, D, D, D)` volumes.
 
-    `batches` is called once for each group of volumes that fits in memory.
+    The particles are read once for each group of volumes that fits in memory.
     """
-    grid_size, columns = even_size(2 * volumes.shape[-1]), []
-    for group in volumes.split(max(1, _TABLE_VALUES // grid_size**3)):
-        projector, rows = Projector(group, grid_size), []
-        for batch in batches():
-            slices = projector(batch).flatten(1, 2)
-            rows.append((batch.spectra.flatten(1)[:, None] @ slices)[:, 0] - slices.square().sum(1) / 2)
-        columns.append(torch.cat(rows))
-    return torch.cat(columns, 1)
+    size = volumes.shape[-1]
+    grid_size = even_size(2 * size)
+
+    def match(projector: Projector, _: Rows, batch: ParticleBatch) -> Arrays:
+        scores = []
+        for part in batch.split(max(1, _TABLE_VALUES // (batch.spectra[0].numel() * projector.table.shape[2]))):
+            slices = projector(part).flatten(1, 2)
+            scores.append((part.spectra.flatten(1)[:, None] @ slices)[:, 0] - slices.square().sum(1) / 2)
+        return {"scores": torch.cat(scores).numpy(force=True)}
+
+    projectors = (
+        Projector(x.to(stream.device), grid_size) for x in volumes.split(max(1, _TABLE_VALUES // grid_size**3))
+    )
+    return np.hstack([stream.sweep(partial(match, x), rows, size, "Matching")["scores"] for x in projectors])
 
 
 def read_true_volume(folder: Path, class_name: str) -> torch.Tensor:
@@ -45,11 +53,9 @@ def read_true_volume(folder: Path, class_name: str) -> torch.Tensor:
     raise InputError(f"{folder} has no volume for the class {class_name}. Give the truth folder of these particles.")
 
 
-def ceiling_logits(examples: Examples, folder: Path) -> torch.Tensor:
+def ceiling_logits(examples: Examples, folder: Path, device: torch.device) -> NDArray[np.float32]:
     """Return `(N, classes)` log likelihoods. The maps must be on the images' scale, as the simulator's are."""
-    if not isinstance(examples.source, ParticleSource):
-        raise InputError("--true-volumes goes with particles. Leave it out.")
-    particles = examples.source.particles
+    particles = as_particles(examples.source, "--true-volumes goes with particles. Leave it out.").particles
     particles.require("poses", "ctf")
     size, volumes = usable_box_size(particles), []
     for name in examples.classes:
@@ -57,13 +63,11 @@ def ceiling_logits(examples: Examples, folder: Path) -> torch.Tensor:
             volumes.append(torch.zeros(size, size, size))
         else:
             volumes.append(crop_volume(read_true_volume(folder, name), size) / particles.common_box_size)
-    stream = ParticleStream.calibrated(particles, examples.rows, size)
-    return log_likelihoods(
-        torch.stack(volumes), lambda: (batch for _, batch in read_batches(stream, examples.rows, size, "Matching"))
-    )
+    stream = ParticleStream.calibrated(particles, examples.rows, size, device)
+    return log_likelihoods(torch.stack(volumes), stream, examples.rows)
 
 
-def ceiling_scores(examples: Examples, folder: Path) -> dict[str, float]:
+def ceiling_scores(examples: Examples, folder: Path, device: torch.device) -> dict[str, float]:
     """Score the class of greatest likelihood."""
-    scores = score_logits(ceiling_logits(examples, folder).numpy(), examples.labels)
-    return {f"ceiling_{name}": scores[name] for name in ("accuracy", "top5_accuracy")}
+    scores = score_logits(ceiling_logits(examples, folder, device), examples.labels)
+    return {f"ceiling_{name}": value for name, value in scores.items() if name in ("accuracy", "top5_accuracy")}

@@ -1,22 +1,18 @@
 """One map from all the particles: where every use of poses starts."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
-from tqdm.auto import tqdm
 
 from nuvit_hf.cryoem.backprojection import HalfMaps, denoise
-from nuvit_hf.cryoem.calibration import shell_power
 from nuvit_hf.cryoem.masks import automatic_mask
 from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.models.particle_batch import ParticleBatch
+from nuvit_hf.models.particle_images import shell_power
 from nuvit_hf.models.particle_slicing import even_size
-from nuvit_hf.train.examples import Rows, sample_rows
-from nuvit_hf.train.stages import SAVE_SECONDS, save_tensors
+from nuvit_hf.train.rows import Arrays, Rows, sample_rows
 
 _OVERSAMPLING = 1.5
 _LARGEST_GRID = 384  # 0.7 GB for the two halves
@@ -57,41 +53,24 @@ def backprojection_grid(box_size: int) -> int:
     return max(box_size, min(even_size(_OVERSAMPLING * box_size), _LARGEST_GRID))
 
 
-def read_batches(
-    stream: ParticleStream, rows: Rows, box_size: int, description: str
-) -> Iterator[tuple[Rows, ParticleBatch]]:
-    """Yield the stream's batches under a progress bar."""
-    with tqdm(total=len(rows), desc=description, unit="", delay=1, leave=False) as progress:
-        for chunk, batch in stream.batches(rows, box_size):
-            yield chunk, batch
-            progress.update(len(chunk))
+def backproject_halves(
+    stream: ParticleStream,
+    rows: Rows,
+    box_size: int,
+    folder: Path | None = None,
+    keep: Callable[[ParticleBatch], Arrays] = lambda batch: {},
+) -> tuple[HalfMaps, Arrays]:
+    """Insert the rows into their half sets. With a `folder`, a repeated call resumes.
 
+    Also return the arrays that `keep` takes from each batch, which saves reading the images again for them.
+    """
+    halves = HalfMaps(box_size, backprojection_grid(box_size), stream.device)
 
-def resumable_batches(
-    sums: HalfMaps, stream: ParticleStream, rows: Rows, description: str, saved: Path | None
-) -> Iterator[tuple[Rows, ParticleBatch]]:
-    """Yield the batches that the caller has yet to add to `sums`, which are kept in the file `saved` now and then."""
-    tensors = {f"{name}_{n}": getattr(half, name) for n, half in enumerate(sums.halves) for name in ("sums", "weights")}
-    done, saved_at = 0, time.monotonic()
-    if saved and saved.exists():
-        with safe_open(saved, "pt") as file:
-            done = int(file.metadata()["done"])
-            for name, tensor in tensors.items():
-                tensor.copy_(file.get_tensor(name))
-    for chunk, batch in read_batches(stream, rows[done:], sums.halves[0].box_size, description):
-        yield chunk, batch
-        done += len(chunk)
-        if saved and time.monotonic() - saved_at > SAVE_SECONDS / (10 if done == len(rows) else 1):
-            save_tensors(tensors, saved, {"done": str(done)})
-            saved_at = time.monotonic()
-
-
-def backproject_halves(stream: ParticleStream, rows: Rows, box_size: int, saved: Path | None = None) -> HalfMaps:
-    """Insert the rows into their half sets. With a file `saved`, a repeated call resumes."""
-    halves = HalfMaps(box_size, backprojection_grid(box_size))
-    for chunk, batch in resumable_batches(halves, stream, rows, "Backprojecting", saved):
+    def insert(chunk: Rows, batch: ParticleBatch) -> Arrays:
         halves.add(batch, stream.half_sets(chunk))
-    return halves
+        return keep(batch)
+
+    return halves, stream.sweep(insert, rows, box_size, "Backprojecting", folder, halves.totals)
 
 
 def shell_weights(stream: ParticleStream, rows: Rows, box_size: int) -> torch.Tensor:

@@ -141,5 +141,5 @@ def particle_figure(particles: Particles, pictures: NDArray[np.float32] | None, 
         panels[1].suptitle("A quick backprojection. If poses, CTF and sign are right, the molecule is light on dark")
         *projections, curve = panels[1].subplots(1, 4)
         show_projections(projections, quick_map.density)
-        show_fsc(curve, quick_map.curve, particles.field_of_view_angstrom or np.nan)
+        show_fsc(curve, quick_map.curve, particles.width_angstrom)
     return figure

@@ -1,10 +1,10 @@
 """What `nuvit inspect` finds in a particle file."""
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
 from nuvit_hf.cryoem.backprojection import denoise
-from nuvit_hf.cryoem.calibration import SURE_SIGN
 from nuvit_hf.cryoem.figures import QuickMap, particle_figure
 from nuvit_hf.cryoem.masks import sphere
 from nuvit_hf.cryoem.pose_checks import FEWEST_TO_CHECK, POSES_DO_NOT_MATTER, PoseCheck, check_sample
@@ -12,8 +12,9 @@ from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
 from nuvit_hf.io import InputError, Particles
 from nuvit_hf.metrics.fsc import fsc, resolution
+from nuvit_hf.models.particle_images import SURE_SIGN
 from nuvit_hf.report.inspection import Findings
-from nuvit_hf.train.examples import sample_rows
+from nuvit_hf.train.rows import sample_rows
 
 _BOX = 48
 _MOST_PARTICLES, _MOST_PIXELS = 4500, 2**29
@@ -44,7 +45,7 @@ def _facts(particles: Particles) -> dict[str, str]:
     return facts
 
 
-def inspect_particles(particles: Particles) -> tuple[Findings, Figure]:
+def inspect_particles(particles: Particles, device: torch.device) -> tuple[Findings, Figure]:
     """Check the metadata, a sample of the images and, with poses and CTFs, whether they fit together."""
     findings, usable = Findings(_facts(particles)), True
     for need, given in (("poses", particles.has_poses), ("ctf", particles.defocus_u is not None)):
@@ -64,11 +65,11 @@ def inspect_particles(particles: Particles) -> tuple[Findings, Figure]:
         count = min(_MOST_PARTICLES, _MOST_PIXELS // particles.common_box_size**2)
         rows, size = sample_rows(np.arange(len(particles)), count), min(_BOX, usable_box_size(particles))
         pictures = source.pictures(sample_rows(rows, _PICTURES))
-        stream = ParticleStream.calibrated(particles, rows, size)
+        stream = ParticleStream.calibrated(particles, rows, size, device)
         sign = "light on dark" if stream.stored_light_on_dark else "dark on light"
         findings.facts["Sign"] = sign if abs(stream.sign_score) > SURE_SIGN else f"probably {sign}"
         if usable and (check := check_sample(stream, rows, size)):
-            quick_map = _describe_check(check, particles.field_of_view_angstrom or np.nan, findings)
+            quick_map = _describe_check(check, particles.width_angstrom, findings)
         elif usable:
             findings.notes.append(f"Checking the poses and CTFs takes at least {FEWEST_TO_CHECK} particles.")
     except InputError as error:
@@ -78,12 +79,14 @@ def inspect_particles(particles: Particles) -> tuple[Findings, Figure]:
 
 
 def _describe_check(check: PoseCheck, field_of_view_angstrom: float, findings: Findings) -> QuickMap:
-    mask = sphere(check.halves.shape[-1])
+    mask = sphere(check.halves.shape[-1], check.halves.device)
     curve = fsc(*check.halves * mask)
     found, best = resolution(curve, field_of_view_angstrom), field_of_view_angstrom / (len(curve) - 1)
     findings.facts["Quick map"] = f"{found:.0f} Å, where {best:.0f} Å is the best that it can be"
-    findings.facts["Better than"] = ", ".join(f"{name} ({lead:+.0f})" for name, lead in check.leads.items())
+    findings.facts["Better than"] = ", ".join(
+        f"{name} ({advantage:+.0f})" for name, advantage in check.advantages.items()
+    )
     findings.facts["Better than"] += "; in standard errors"
     if check.problem or not check.poses_matter:
         findings.problems.append(check.problem or POSES_DO_NOT_MATTER)
-    return QuickMap(denoise(check.halves[:, None], mask)[0].numpy(), curve.numpy())
+    return QuickMap(denoise(check.halves[:, None], mask)[0].numpy(force=True), curve.numpy())

@@ -14,8 +14,8 @@ _MARGIN, _EDGE = 0.02, 0.06
 _FAINTEST = 0.015  # of the peak. A part that takes fifty separate places has a fiftieth of its density in each
 
 
-def _radii(size: int) -> torch.Tensor:
-    squares = ((torch.arange(size) - size // 2) / size) ** 2
+def _radii(size: int, device: torch.device) -> torch.Tensor:
+    squares = ((torch.arange(size, device=device) - size // 2) / size) ** 2
     return (squares[:, None, None] + squares[:, None] + squares).sqrt()
 
 
@@ -24,9 +24,9 @@ def _soft_edge(distance: torch.Tensor) -> torch.Tensor:
     return (1 + (math.pi * distance.clamp(0, 1)).cos()) / 2
 
 
-def sphere(size: int) -> torch.Tensor:
+def sphere(size: int, device: torch.device) -> torch.Tensor:
     """Return a soft `(size,) * 3` mask that clears only the box's corners."""
-    return _soft_edge((_radii(size) - 0.5) / _EDGE + 1)
+    return _soft_edge((_radii(size, device) - 0.5) / _EDGE + 1)
 
 
 def resize_mask(mask: torch.Tensor, size: int) -> torch.Tensor:
@@ -42,20 +42,20 @@ def automatic_mask(halves: torch.Tensor) -> torch.Tensor:
 
     A part that moves leaves a faint smear in the consensus, and the mask takes that in.
     """
-    size = min(halves.shape[-1], _COARSE_BOX)
+    size, whole_ball = min(halves.shape[-1], _COARSE_BOX), sphere(halves.shape[-1], halves.device)
     blur = (-2 * (math.pi * _BLUR * torch.arange(size // 2)) ** 2).exp()
-    first, second = filter_shells(fourier_resize(halves, size, 3), blur)
-    density, ball = (first + second) / 2, _radii(size) < 0.5 - _EDGE
+    first, second = filter_shells(fourier_resize(halves, size, 3), blur).cpu()  # SciPy takes the coarse maps from here
+    density, ball = (first + second) / 2, _radii(size, first.device) < 0.5 - _EDGE
     density -= density[~ball].median()
     noise = float((first - second)[ball].std()) / 2
     occupied = ball & (density > max(_FAINTEST * float(density[ball].max()), 3 * noise))
     # Specks of noise have no voxel far above it.
     core = occupied & (density > max(2 * _FAINTEST * float(density[ball].max()), 6 * noise))
     if not core.any():
-        return sphere(halves.shape[-1])
+        return whole_ball
     occupied = ndimage.binary_fill_holes(ndimage.binary_propagation(core.numpy(), mask=occupied.numpy()))
-    distance = torch.tensor(ndimage.distance_transform_edt(~occupied) / size, dtype=torch.float32)
-    return resize_mask(_soft_edge((distance - _MARGIN) / _EDGE), halves.shape[-1]) * sphere(halves.shape[-1])
+    distance = torch.tensor(ndimage.distance_transform_edt(~occupied) / size, dtype=torch.float32).to(halves.device)
+    return resize_mask(_soft_edge((distance - _MARGIN) / _EDGE), halves.shape[-1]) * whole_ball
 
 
 def diameter(mask: torch.Tensor) -> float:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.backprojection import HalfMaps, denoise
 from nuvit_hf.cryoem.masks import sphere
@@ -14,7 +15,7 @@ from nuvit_hf.io import InputError
 from nuvit_hf.models.particle_batch import ParticleBatch
 from nuvit_hf.models.particle_slicing import even_size
 from nuvit_hf.models.particle_volumes import FourierVolumes
-from nuvit_hf.train.examples import Rows, sample_rows
+from nuvit_hf.train.rows import Rows, sample_rows
 
 SURE = 4.0  # standard errors
 _ADVICE = {
@@ -39,27 +40,27 @@ class Trial(NamedTuple):
     Attributes:
         halves: `(2, D, D, D)`.
         predictions: `(N, 2P)` the map's images of the rest.
-        gains: `(N,)` how much they raise the log likelihood of each over an empty box.
+        log_likelihood_ratios: `(N,)` how much they raise the log likelihood of each over an empty box.
     """
 
     halves: torch.Tensor
     predictions: torch.Tensor
-    gains: torch.Tensor
+    log_likelihood_ratios: torch.Tensor
 
 
-def trial(batch: ParticleBatch, thirds: torch.Tensor, box_size: int) -> Trial:
+def trial(batch: ParticleBatch, thirds: NDArray[np.integer], box_size: int) -> Trial:
     """Backproject the particles whose `(B,)` `thirds` are 0 and 1, and predict those of 2."""
-    grid_size = even_size(1.5 * box_size)
-    sums = HalfMaps(box_size, grid_size)
+    grid_size, device = even_size(1.5 * box_size), batch.ctf.device
+    sums = HalfMaps(box_size, grid_size, device)
     sums.add(batch, thirds)
-    halves, rest = sums.maps(), batch.select(thirds == 2)
-    predictions = Projector(denoise(halves, sphere(box_size)), grid_size)(rest).flatten(1)
+    halves, rest = sums.maps(), batch.select(torch.from_numpy(np.flatnonzero(thirds == 2)))
+    predictions = Projector(denoise(halves, sphere(box_size, device)), grid_size)(rest).flatten(1)
     return Trial(halves[:, 0], predictions, ((rest.spectra.flatten(1) - predictions / 2) * predictions).sum(1))
 
 
 def advantage(given: Trial, other: Trial) -> float:
     """Say in standard errors how much better the first trial predicts than the second."""
-    difference = given.gains - other.gains
+    difference = given.log_likelihood_ratios - other.log_likelihood_ratios
     return float(difference.mean() / difference.std().clamp(min=1e-12)) * math.sqrt(len(difference))
 
 
@@ -86,36 +87,43 @@ class PoseCheck(NamedTuple):
 
     Attributes:
         halves: `(2, D, D, D)` a quick map.
-        leads: The file's `advantage` over each of the `alternatives`.
+        advantages: The file's `advantage` over each of the `alternatives`.
         problem: A mix-up that the images prove, and what to do about it.
         poses_matter: Whether the poses beat random ones. They need not for a sphere or a mixture.
         many_species: Whether the map is nearly featureless, yet leaves much of the signal unexplained.
     """
 
     halves: torch.Tensor
-    leads: dict[str, float]
+    advantages: dict[str, float]
     problem: str | None
     poses_matter: bool
     many_species: bool
 
 
-def check_poses(batch: ParticleBatch, centring: torch.Tensor, thirds: torch.Tensor, box_size: int) -> PoseCheck:
+def check_poses(batch: ParticleBatch, centring: torch.Tensor, thirds: NDArray[np.integer], box_size: int) -> PoseCheck:
     """Try the batch as it is against its `alternatives`. The arguments are theirs and `trial`'s."""
     given = trial(batch, thirds, box_size)
     trials = {name: trial(other, thirds, box_size) for name, other in alternatives(batch, centring).items()}
-    leads = {name: advantage(given, other) for name, other in trials.items()}
-    best, poses_matter, problem = min(_ADVICE, key=leads.__getitem__), leads["shuffled rotations"] > SURE, None
+    advantages = {name: advantage(given, other) for name, other in trials.items()}
+    best, poses_matter, problem = (
+        min(_ADVICE, key=advantages.__getitem__),
+        advantages["shuffled rotations"] > SURE,
+        None,
+    )
     # Shuffling right CTFs would cost about this many standard errors. If it costs nothing, they were not right.
     ctf_cost = float((given.predictions - trials["shuffled CTFs"].predictions).norm()) / 2
-    if leads[best] < -SURE:
+    if advantages[best] < -SURE:
         problem = f"The images fit better with {best}. {_ADVICE[best]}"
-    elif poses_matter and leads["shuffled CTFs"] < SURE / 2 and ctf_cost > 3 * SURE:
+    elif poses_matter and advantages["shuffled CTFs"] < SURE / 2 and ctf_cost > 3 * SURE:
         problem = "The CTFs fit the images no better than shuffled ones. Check the order of their rows."
 
-    explained, blind = float(given.gains.mean()), float(trials["shuffled rotations"].gains.mean())
+    explained, blind = (
+        float(given.log_likelihood_ratios.mean()),
+        float(trials["shuffled rotations"].log_likelihood_ratios.mean()),
+    )
     signal = float((batch.spectra.square() - (batch.spectra != 0).float()).sum()) / len(batch.ctf) / 2
     many_species = explained - blind < _FEATURELESS * explained and explained < (1 - _UNEXPLAINED) * signal
-    return PoseCheck(given.halves, leads, problem, poses_matter, many_species)
+    return PoseCheck(given.halves, advantages, problem, poses_matter, many_species)
 
 
 def in_another_frame(batch: ParticleBatch, consensus: Projector) -> bool:
@@ -136,14 +144,14 @@ def check_sample(stream: ParticleStream, rows: Rows, box_size: int) -> PoseCheck
     units, numbers = np.unique(stream.particles.independent_units[rows], return_inverse=True)
     if len(rows) < FEWEST_TO_CHECK or len(units) < 3:
         return None
-    batch, factors = stream.batch(rows, box_size), centring(stream.particles, rows, box_size)
-    return check_poses(batch, factors, torch.tensor(numbers % 3), box_size)
+    batch, factors = stream.batch(rows, box_size), centring(stream.particles, rows, box_size, stream.device)
+    return check_poses(batch, factors, numbers % 3, box_size)
 
 
 def require_same_frame(stream: ParticleStream, volumes: FourierVolumes) -> None:
     """Refuse particles whose poses do not fit the model's consensus."""
-    batch = stream.batch(sample_rows(np.arange(len(stream.particles)), 500), volumes.box_size)
-    if in_another_frame(batch, Projector(volumes.unmask(volumes.fixed[:1]).cpu(), volumes.grid_size)):
+    batch = stream.batch(sample_rows(stream.rows, 500), volumes.box_size)
+    if in_another_frame(batch, Projector(volumes.unmask(volumes.fixed[:1]), volumes.grid_size)):
         raise InputError(
             f"The poses in {stream.particles.path} do not fit the model's map: they are in another frame, or of "
             "another molecule. Refine the particles against the map that the model's own were refined to."

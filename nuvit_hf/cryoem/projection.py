@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 
 from nuvit_hf.cryoem.masks import diameter
-from nuvit_hf.models.particle_batch import CPU, ParticleBatch, half_disc
-from nuvit_hf.models.particle_slicing import Stencil, even_size, to_table
+from nuvit_hf.models.particle_batch import ParticleBatch
+from nuvit_hf.models.particle_slicing import GPU_POINTS, Stencil, even_size, to_table
 from nuvit_hf.models.particle_volumes import CONTRAST_DEVIATION, FourierVolumes
 
 _TURN_DEVIATION = math.radians(2)
 _SHIFT_DEVIATION_ANGSTROM = 1.5
+_CPU_POINTS = 2**16
 _OVERSAMPLING = 1.7  # of the mask's diameter, which is itself generous
 
 
@@ -25,8 +26,11 @@ def nuisance_volumes(consensus: torch.Tensor, pixel_size_angstrom: float) -> tor
 
     A model that could not explain those errors this way would mistake them for states of the molecule.
     """
-    size = len(consensus)
-    frequency, offset = 2j * math.pi * torch.fft.fftfreq(size), torch.arange(size) - size // 2
+    size, device = len(consensus), consensus.device
+    frequency, offset = (
+        2j * math.pi * torch.fft.fftfreq(size, device=device),
+        torch.arange(size, device=device) - size // 2,
+    )
     shapes = [(-1, 1, 1), (1, -1, 1), (1, 1, -1)]
     slopes = [torch.fft.ifftn(torch.fft.fftn(consensus) * frequency.view(shape)).real for shape in shapes]
     turns = [
@@ -78,9 +82,12 @@ class Projector:
 
     def __call__(self, batch: ParticleBatch) -> torch.Tensor:
         """Return `(B, P, 2, K)`, to compare with `batch.spectra`."""
-        stencil = Stencil.of(batch.rotations, half_disc(self.box_size, CPU), self.box_size, self.grid_size)
-        slices = stencil.scaled(batch.ctf).gather(self.table).view(*batch.ctf.shape, 2, -1)
-        slices[:, :, 1] *= 1 - 2 * stencil.flipped[..., None].float()
+        slices = self.table.new_empty(*batch.ctf.shape, *self.table.shape[1:])
+        at_once = _CPU_POINTS if slices.is_cpu else GPU_POINTS
+        for ring, stencil in Stencil.by_rings(batch.rotations, self.box_size, self.grid_size, at_once):
+            part = stencil.scaled(batch.ctf[:, ring]).gather(self.table).view(slices[:, ring].shape)
+            part[:, :, 1] *= 1 - 2 * stencil.flipped[..., None].float()
+            slices[:, ring] = part
         return slices
 
     def subtract(self, batch: ParticleBatch) -> ParticleBatch:

@@ -33,6 +33,6 @@ def apply_b_factor(volume: torch.Tensor, b_factor: float, pixel_size: float) -> 
     if not b_factor:
         return volume
     size = volume.shape[-1]
-    frequencies = shell_radii(size).clamp(max=size / 2).to(volume.device) / (size * pixel_size)
+    frequencies = shell_radii(size, volume.device).clamp(max=size / 2) / (size * pixel_size)
     spectra = torch.fft.rfftn(volume, dim=_AXES) * (-b_factor / 4 * frequencies**2).exp()
     return torch.fft.irfftn(spectra, volume.shape[-3:], dim=_AXES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
@@ -10,24 +10,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nuvit_hf.cryoem.stream import Calibration, ParticleStream, centred_spectra, usable_box_size
+from nuvit_hf.cryoem.pose_checks import require_same_frame
+from nuvit_hf.cryoem.stream import ParticleStream, centred_spectra, read_spectra, usable_box_size
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.particles.table import Particles
-from nuvit_hf.models.particle_batch import CPU, half_disc, to_images
+from nuvit_hf.models.particle_batch import half_disc, to_images
+from nuvit_hf.models.particle_images import Calibration
 from nuvit_hf.models.transform import fourier_resize
-from nuvit_hf.train.examples import (
-    Arrays,
-    Rows,
-    Survey,
-    content_key,
-    sample_rows,
-    set_normalisation,
-)
+from nuvit_hf.train.examples import Source, Survey, content_key, normalisation, short_names
+from nuvit_hf.train.rows import Rows, sample_rows
 
 if TYPE_CHECKING:
     from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+    from nuvit_hf.models.modeling_nuvit import NUViTModel
 
 _SAMPLE = 1000
+_CHUNK_VALUES = 2**21
 
 
 class ParticleSource:
@@ -36,7 +34,8 @@ class ParticleSource:
     def __init__(self, particles: Particles) -> None:
         particles.check_stacks()
         self.particles = particles
-        self._stream: ParticleStream | None = None
+        self._stack_keys: dict[int, int] = {}
+        self._streams: dict[tuple[str, int, torch.device], ParticleStream] = {}
 
     def __len__(self) -> int:
         return len(self.particles)
@@ -45,11 +44,16 @@ class ParticleSource:
         particles = self.particles
         return [f"{particles.image_index[row] + 1}@{particles.image_path[row]}" for row in rows]
 
+    def references(self, rows: Rows, are_grouped: bool) -> list[str]:
+        return short_names(self.names(rows))
+
     def keys(self, rows: Rows) -> NDArray[np.uint64]:
         """A stack is known by its first image, and a particle by its place in its stack."""
         stacks, numbers = np.unique(self.particles.stack_ids[rows], return_inverse=True)
-        firsts = (next(self.particles.source.stacks.read_blocks(stack, np.array([0])))[1] for stack in stacks)
-        keys = np.fromiter((content_key(image.tobytes()) for image in firsts), np.uint64)
+        for stack in set(stacks.tolist()) - self._stack_keys.keys():
+            _, first_image = next(self.particles.source.stacks.read_blocks(stack, np.array([0])))
+            self._stack_keys[stack] = content_key(first_image.tobytes())
+        keys = np.array([self._stack_keys[stack] for stack in stacks.tolist()], np.uint64)
         return keys[numbers] + self.particles.image_index[rows].astype(np.uint64)
 
     def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
@@ -64,7 +68,7 @@ class ParticleSource:
     def _box_size(self, processor: NUViTImageProcessor) -> int:
         """Check that the particles have what the processor needs, and return the box to read them at."""
         size = processor.size["height"]
-        if processor.token_kind != "slices":
+        if not processor.tokens.needs_poses:
             return min(size + size % 2, self.particles.common_box_size)
         try:
             self.particles.require("poses", "ctf")
@@ -75,44 +79,68 @@ class ParticleSource:
             ) from error
         return size
 
-    def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
-        self._stream = ParticleStream.calibrated(self.particles, rows, self._box_size(processor))
-        processor.particle_calibration = asdict(self._stream.calibration)
-        if processor.token_kind != "slices":
-            set_normalisation(processor, self._images(sample_rows(rows, _SAMPLE), processor), str(self.particles.path))
+    def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
+        stream = ParticleStream.calibrated(self.particles, rows, self._box_size(processor), device)
+        settings = {"particle_calibration": asdict(stream.calibration)}
+        self._streams[self._stream_key(calibrated := processor.with_settings(**settings), device)] = stream
+        if processor.tokens.needs_poses:
+            return settings
+        images = self._images([sample_rows(rows, _SAMPLE)], calibrated, device)
+        return settings | normalisation(images, processor, str(self.particles.path))
 
-    def stream(self, processor: NUViTImageProcessor) -> ParticleStream:
+    def _stream_key(self, processor: NUViTImageProcessor, device: torch.device) -> tuple[str, int, torch.device]:
+        return repr(processor.particle_calibration), self._box_size(processor), device
+
+    def stream(self, processor: NUViTImageProcessor, device: torch.device) -> ParticleStream:
         """Return the particles on the scale of the processor's training data."""
-        if self._stream is None:
-            if processor.particle_calibration is None:
-                raise InputError(f"{self.particles.path} holds particles, but the model was trained on image files.")
+        if processor.particle_calibration is None:
+            raise InputError(f"{self.particles.path} holds particles, but the model was trained on image files.")
+        if (key := self._stream_key(processor, device)) not in self._streams:
             calibration = Calibration(**processor.particle_calibration)
-            self._stream = ParticleStream.like(self.particles, calibration, self._box_size(processor))
-        return self._stream
+            self._streams[key] = ParticleStream.like(self.particles, calibration, self._box_size(processor), device)
+        return self._streams[key]
 
-    def _images(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[torch.Tensor]:
+    def check_fits(self, model: NUViTModel, processor: NUViTImageProcessor) -> None:
+        if processor.tokens.needs_poses:
+            require_same_frame(self.stream(processor, model.device), model.volumes)
+
+    def chunk_size(self, processor: NUViTImageProcessor) -> int:
+        return max(16, min(1024, _CHUNK_VALUES // processor.size["height"] ** 2))
+
+    def _images(
+        self, chunks: Sequence[Rows], processor: NUViTImageProcessor, device: torch.device
+    ) -> Iterator[torch.Tensor]:
         """Yield `(B, C, size, size)` images, Fourier-cropped, and with the sign and scale of the training files."""
-        stream, box_size, size = self.stream(processor), self._box_size(processor), processor.size["height"]
-        gain = (
-            stream.calibration.gain * (processor.particle_calibration or {})["gain"] / stream.particles.common_box_size
-        )
-        for chunk in stream.chunks(rows, box_size):
-            spectra = torch.from_numpy(stream.particles.read_spectra(chunk, box_size)) * gain
-            if box_size < stream.particles.common_box_size:
-                spectra[:, box_size // 2] = spectra[:, :, -1] = 0  # as `fourier_resize` does
-            images = torch.fft.fftshift(torch.fft.irfft2(spectra, norm="forward"), (1, 2))
-            yield fourier_resize(images, size, 2)[:, None].expand(-1, processor.num_channels, -1, -1)
+        stream, box_size, size = self.stream(processor, device), self._box_size(processor), processor.size["height"]
+        stored_box = stream.particles.common_box_size
+        gain = stream.calibration.gain * (processor.particle_calibration or {})["gain"] / stored_box
 
-    def inputs(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[Arrays]:
-        if processor.token_kind == "slices":
-            for _, batch in self.stream(processor).batches(rows, self._box_size(processor)):
-                yield batch.as_arrays()
-        else:
-            for images in self._images(rows, processor):
-                yield {"pixel_values": processor.normalize_images(images).numpy()}
+        def as_images(rows: Rows, spectra: torch.Tensor) -> list[torch.Tensor]:
+            if box_size < stored_box:
+                spectra[:, box_size // 2] = spectra[:, :, -1] = 0  # as `fourier_resize` does
+            return [
+                fourier_resize(torch.fft.fftshift(torch.fft.irfft2(spectra * gain, norm="forward"), (1, 2)), size, 2)
+            ]
+
+        for (images,) in read_spectra(stream.particles, chunks, box_size, device, as_images):
+            yield images[:, None].expand(-1, processor.num_channels, -1, -1)
+
+    def inputs(
+        self, chunks: Sequence[Rows], processor: NUViTImageProcessor, device: torch.device
+    ) -> Iterator[dict[str, torch.Tensor]]:
+        if processor.tokens.needs_poses:
+            return (x._asdict() for x in self.stream(processor, device).batches(chunks, self._box_size(processor)))
+        return ({"pixel_values": processor.normalize_images(x)} for x in self._images(chunks, processor, device))
 
     def pictures(self, rows: Rows, processor: NUViTImageProcessor | None = None) -> NDArray[np.float32]:
         """Return centred images with the sign that they are stored in, blurred so that the particles show."""
-        box_size = min(64, self.particles.common_box_size)
-        blur = (-half_disc(box_size, CPU).square().sum(1) / 2 / 10**2).exp()
-        return to_images(centred_spectra(self.particles, rows, box_size) * blur, box_size)[:, None].numpy()
+        box_size, host = min(64, self.particles.common_box_size), torch.device("cpu")
+        blur = (-half_disc(box_size, host).square().sum(1) / 2 / 10**2).exp()
+        return to_images(centred_spectra(self.particles, rows, box_size, host) * blur, box_size)[:, None].numpy()
+
+
+def as_particles(source: Source, otherwise: str) -> ParticleSource:
+    """Return a source that has to hold particles, or raise this message."""
+    if not isinstance(source, ParticleSource):
+        raise InputError(otherwise)
+    return source

@@ -1,41 +1,40 @@
-"""Particles from their files to whitened, centred half-disc spectra, a batch at a time."""
+"""Particles from their files to whitened, centred half-disc spectra on a device, a batch at a time."""
 
 import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from nuvit_hf.cryoem.calibration import SURE_SIGN, map_sign_score, noise_power, shell_power, sign_score
+from nuvit_hf.cryoem.calibration import map_sign_score, noise_power
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.particles.table import CTF_FIELDS, Particles
-from nuvit_hf.models.particle_batch import CPU, ParticleBatch, contrast_transfer, disc_shells, from_rfft, half_disc
-from nuvit_hf.train.examples import Rows, sample_rows
+from nuvit_hf.io.particles.table import Particles
+from nuvit_hf.models.particle_batch import ParticleBatch, disc_size, from_rfft, half_disc
+from nuvit_hf.models.particle_data import CTF_FIELDS
+from nuvit_hf.models.particle_images import (
+    SURE_SIGN,
+    Calibration,
+    contrast_transfer,
+    shell_power,
+    shift_phases,
+    sign_score,
+)
+from nuvit_hf.train.hardware import read_ahead
+from nuvit_hf.train.rows import Arrays, Rows, sample_rows
+from nuvit_hf.train.stages import sweep
 
-_SIGN_BOX, _FEWEST_FOR_A_MAP = 24, 100
+_SIGN_BOX, _FEWEST_FOR_A_MAP, _MOST_FOR_A_MAP = 24, 100, 1500
 _SAMPLE_VALUES = 2**23
-_BATCH_VALUES = 2**21
+_READ_VALUES = 2**21  # pixels of the stored images that are read and transformed at once
+_BATCH_POINTS = 2**24  # 200 MB
 _WEAKEST_CTF = 0.1  # below this, dividing a premultiplied image by its CTF gives mostly error
-_SAME_LEVEL = 1.15
+
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """What a set of particles is like, as a model's processor stores it.
-
-    Attributes:
-        field_of_view_angstrom: None if the particles have no pixel size.
-        gain: The factor, ±1 for training data, that makes the images light on dark and puts them on `noise`'s scale.
-        noise, power: Each shell's noise power, and its total power, in the units of `Particles.read_spectra`.
-    """
-
-    field_of_view_angstrom: float | None
-    gain: float
-    noise: list[float]
-    power: list[float]
 
 
 def usable_box_size(particles: Particles) -> int:
@@ -46,69 +45,131 @@ def usable_box_size(particles: Particles) -> int:
     return min(particles.common_box_size, max(16, 2 * math.floor(width / limit)))
 
 
-def _ctf(particles: Particles, rows: Rows, box_size: int) -> torch.Tensor:
+def batch_size(box_size: int) -> int:
+    """Return how many particles a pass takes at once. Backprojection is fastest with dozens of points in each cell."""
+    return max(16, min(max(1024, 20 * box_size), _BATCH_POINTS // disc_size(box_size)))
+
+
+def read_spectra(
+    particles: Particles,
+    chunks: Sequence[Rows],
+    box_size: int,
+    device: torch.device,
+    finish: Callable[[Rows, torch.Tensor], Sequence[torch.Tensor]],
+) -> Iterator[list[torch.Tensor]]:
+    """Read each chunk of rows a few images at a time, and yield what `finish` makes of their `read_spectra`, joined."""
+    step = max(4, _READ_VALUES // particles.common_box_size**2)
+    pieces = [[rows[start : start + step] for start in range(0, len(rows), step)] for rows in chunks]
+    read = read_ahead(lambda rows: list(particles.read_blocks(rows)), (x for own in pieces for x in own), device)
+    for own in pieces:
+        pairs = zip(own, islice(read, len(own)), strict=True)
+        parts = [finish(rows, particles.spectra_of(rows, blocks, box_size, device)) for rows, blocks in pairs]
+        joined = [values[0] if len(values) == 1 else torch.cat(values) for values in zip(*parts, strict=True)]
+        del parts
+        yield joined
+
+
+def _tensor(values: NDArray[np.floating], device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(values.astype(np.float32)).to(device)
+
+
+def _ctf(particles: Particles, rows: Rows, box_size: int, device: torch.device) -> torch.Tensor:
     """Return the `(B, P)` transfer from the molecule to the stored images, before any premultiplication."""
-    columns = {name: getattr(particles, name) for name in (*CTF_FIELDS, "phase_shift", "ctf_bfactor", "ctf_scale")}
-    parameters = {name: torch.tensor(x[rows], dtype=torch.float32) for name, x in columns.items() if x is not None}
-    frequencies = half_disc(box_size, CPU) / (particles.field_of_view_angstrom or math.nan)
+    names = (*CTF_FIELDS, "phase_shift", "ctf_bfactor", "ctf_scale")
+    columns = {name: values[rows] for name in names if (values := getattr(particles, name)) is not None}
+    if not np.any(columns.get("ctf_bfactor")):
+        columns.pop("ctf_bfactor", None)
+    table, frequencies = np.stack(list(columns.values())), half_disc(box_size, device) / particles.width_angstrom
+
+    def transfer(points: torch.Tensor, members: Rows | slice) -> torch.Tensor:
+        return contrast_transfer(points, **dict(zip(columns, _tensor(table[:, members], device), strict=True)))
+
     if particles.magnification is None:
-        ctf = contrast_transfer(frequencies, **parameters)
+        ctf = transfer(frequencies, slice(None))
     else:
-        ctf = torch.empty(len(rows), len(frequencies))
-        matrices, groups = torch.tensor(particles.magnification[rows]).float().unique(dim=0, return_inverse=True)
-        for group, matrix in enumerate(matrices):
-            members = {name: values[groups == group] for name, values in parameters.items()}
-            ctf[groups == group] = contrast_transfer(frequencies @ matrix.T, **members)
-    if particles.ctf_phase_flipped is None:
+        ctf = frequencies.new_empty(len(rows), len(frequencies))
+        matrices, groups = np.unique(particles.magnification[rows], axis=0, return_inverse=True)
+        for group, matrix in enumerate(_tensor(matrices, device)):
+            members = np.flatnonzero(groups == group)
+            ctf[torch.from_numpy(members)] = transfer(frequencies @ matrix.T, members)
+    if particles.ctf_phase_flipped is None or not particles.ctf_phase_flipped[rows].any():
         return ctf
-    return torch.where(torch.tensor(particles.ctf_phase_flipped[rows, None]), ctf.abs(), ctf)
+    return torch.where(torch.tensor(particles.ctf_phase_flipped[rows, None], device=device), ctf.abs(), ctf)
 
 
-def _planes(particles: Particles, rows: Rows) -> torch.Tensor:
+def _planes(particles: Particles, rows: Rows, device: torch.device) -> torch.Tensor:
     """Return the `(B, 3, 3)` rotations, stretched by any anisotropic magnification."""
     planes = np.asarray(particles.rotations)[rows]
     if particles.magnification is not None:
         planes[:, :2] = particles.magnification[rows].mT @ planes[:, :2]
-    return torch.tensor(planes).float()
+    return _tensor(planes, device)
 
 
-def centred_spectra(particles: Particles, rows: Rows, box_size: int) -> torch.Tensor:
-    """Return `(B, P)` complex half-disc values, with the particles moved to the middle of the box."""
-    return from_rfft(torch.from_numpy(particles.read_spectra(rows, box_size))) * centring(particles, rows, box_size)
-
-
-def centring(particles: Particles, rows: Rows, box_size: int) -> torch.Tensor:
+def centring(particles: Particles, rows: Rows, box_size: int, device: torch.device) -> torch.Tensor:
     """Return the `(B, P)` factors exp(-2πi k·t) that undo the particles' shifts."""
     if particles.shifts is None:
-        return torch.ones(len(rows), 1, dtype=torch.complex64)
+        return torch.ones(len(rows), 1, dtype=torch.complex64, device=device)
     if particles.pixel_size is None or particles.field_of_view_angstrom is None:
         boxes = particles.shifts[rows] / particles.common_box_size
     else:
         boxes = particles.shifts[rows] * particles.pixel_size[rows, None] / particles.field_of_view_angstrom
-    phase = torch.tensor(-2 * math.pi * boxes, dtype=torch.float32) @ half_disc(box_size, CPU).T
-    return torch.complex(phase.cos(), phase.sin())
+    return shift_phases(_tensor(boxes, device), box_size)
 
 
-def _measure(particles: Particles, rows: Rows, box_size: int) -> tuple[Calibration, float]:
+def _centred(particles: Particles, rows: Rows, spectra: torch.Tensor) -> torch.Tensor:
+    return from_rfft(spectra) * centring(particles, rows, spectra.shape[1], spectra.device)
+
+
+def centred_spectra(particles: Particles, rows: Rows, box_size: int, device: torch.device) -> torch.Tensor:
+    """Return `(B, P)` complex half-disc values, with the particles moved to the middle of the box."""
+    return next(read_spectra(particles, [rows], box_size, device, lambda own, x: [_centred(particles, own, x)]))[0]
+
+
+def _is_premultiplied(particles: Particles, rows: Rows) -> bool:
+    return particles.ctf_premultiplied is not None and bool(particles.ctf_premultiplied[rows].any())
+
+
+def _with_ctf(
+    particles: Particles, rows: Rows, values: torch.Tensor, box_size: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `(B, P)` values with any premultiplication undone, and their CTFs. Both are 0 where that loses them."""
+    ctf = _ctf(particles, rows, box_size, values.device)
+    if not _is_premultiplied(particles, rows):
+        return values, ctf
+    premultiplied = torch.tensor(np.asarray(particles.ctf_premultiplied)[rows, None], device=values.device)
+    lost = premultiplied & (ctf.abs() < _WEAKEST_CTF)
+    return torch.where(lost, 0, torch.where(premultiplied, values / ctf, values)), ctf.masked_fill(lost, 0)
+
+
+def _whitened(
+    particles: Particles, rows: Rows, values: torch.Tensor, box_size: int, calibration: Calibration
+) -> ParticleBatch:
+    planes = _planes(particles, rows, values.device)
+    return calibration.whitened(*_with_ctf(particles, rows, values, box_size), planes, box_size)
+
+
+def _measure(
+    particles: Particles, rows: Rows, box_size: int, device: torch.device, known_noise: list[float] | None = None
+) -> tuple[Calibration, float]:
+    """Calibrate on a sample of the rows, and say in standard errors how sure the sign is."""
     rows = sample_rows(rows, max(500, min(4000, _SAMPLE_VALUES // box_size**2)))
-    values = centred_spectra(particles, rows, box_size)
-    if particles.ctf_premultiplied is not None and particles.ctf_premultiplied[rows].any():
+    values = stored = centred_spectra(particles, rows, box_size, device)
+    if _is_premultiplied(particles, rows):
         particles.require("ctf")
-        premultiplied = torch.tensor(particles.ctf_premultiplied[rows, None])
-        factors = torch.where(premultiplied, _ctf(particles, rows, box_size), 1.0)
-        values, _ = _undo_premultiplication(values, factors, premultiplied)
+        values = _with_ctf(particles, rows, stored, box_size)[0]
+        power = shell_power(values, box_size) / shell_power((values != 0).to(values.dtype), box_size).clamp(min=1e-6)
         # The solvent's spectrum cannot be read through the CTF's zeros. The total power is a safe bound on the noise.
-        noise = power = shell_power(values, box_size) / shell_power((values != 0).to(values.dtype), box_size).clamp(
-            min=1e-6
-        )
-        noise = noise.clamp(min=float(noise[noise > 0].min()))
+        noise = power.clamp(min=float(power[power > 0].min())).tolist()
     else:
-        noise, power = noise_power(values, box_size), shell_power(values, box_size)
-    found = Calibration(particles.field_of_view_angstrom, 1.0, noise.tolist(), power.tolist())
-    score = sign_score(values, box_size)
+        power, noise = shell_power(values, box_size), known_noise or noise_power(values, box_size).tolist()
+    found, score = (
+        Calibration(particles.field_of_view_angstrom, 1.0, noise, power.tolist()),
+        sign_score(values, box_size),
+    )
     if len(rows) >= _FEWEST_FOR_A_MAP and _can_backproject(particles):
-        size = min(box_size, _SIGN_BOX)
-        score = map_sign_score(ParticleStream(particles, found, 0).batch(sample_rows(rows, 1500), size), size) or score
+        size, some = min(box_size, _SIGN_BOX), sample_rows(np.arange(len(rows)), _MOST_FOR_A_MAP)
+        batch = _whitened(particles, rows[some], stored[some, : disc_size(size)], size, found)
+        score = map_sign_score(batch, size) or score
     return replace(found, gain=-1.0 if score < 0 else 1.0), score
 
 
@@ -120,26 +181,21 @@ def _can_backproject(particles: Particles) -> bool:
     return True
 
 
-def _undo_premultiplication(
-    values: torch.Tensor, ctf: torch.Tensor, premultiplied: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    lost = premultiplied & (ctf.abs() < _WEAKEST_CTF)
-    return torch.where(lost, 0, torch.where(premultiplied, values / ctf, values)), ctf.masked_fill(lost, 0)
-
-
 class ParticleStream:
-    """Reads particles on the scale of a calibration. `sign_score` says how sure its sign is."""
+    """Reads particles onto a device, on the scale of a calibration. `sign_score` says how sure its sign is."""
 
-    def __init__(self, particles: Particles, calibration: Calibration, sign_score: float) -> None:
-        self.particles, self.calibration, self.sign_score = particles, calibration, sign_score
+    def __init__(self, particles: Particles, calibration: Calibration, sign_score: float, device: torch.device) -> None:
+        self.particles, self.calibration, self.sign_score, self.device = particles, calibration, sign_score, device
 
     @classmethod
-    def calibrated(cls, particles: Particles, rows: Rows, box_size: int) -> "ParticleStream":
+    def calibrated(cls, particles: Particles, rows: Rows, box_size: int, device: torch.device) -> "ParticleStream":
         """Estimate the noise spectrum, up to `box_size`, and the sign from these rows."""
-        return cls(particles, *_measure(particles, rows, box_size))
+        return cls(particles, *_measure(particles, rows, box_size, device), device)
 
     @classmethod
-    def like(cls, particles: Particles, calibration: Calibration, box_size: int) -> "ParticleStream":
+    def like(
+        cls, particles: Particles, calibration: Calibration, box_size: int, device: torch.device
+    ) -> "ParticleStream":
         """Read particles for a trained model: on its field of view, with its sign, and at its level of power.
 
         Particles that are plainly like the training data are read exactly as those were.
@@ -148,33 +204,46 @@ class ParticleStream:
             particles.require("pixel_size")
             particles = particles.subset(np.arange(len(particles)))
             particles.field_of_view_angstrom = calibration.field_of_view_angstrom
-        found, score = _measure(particles, np.arange(len(particles)), box_size)
-        outer = slice(box_size // 4, box_size // 2)
-        level = math.sqrt(np.mean(calibration.power[outer]) / np.mean(found.power[outer]))
-        gain = found.gain if abs(score) > SURE_SIGN else calibration.gain
-        gain *= level if not 1 / _SAME_LEVEL < level < _SAME_LEVEL else 1.0
+        found, score = _measure(particles, np.arange(len(particles)), box_size, device, calibration.noise)
+        gain = (found.gain if abs(score) > SURE_SIGN else calibration.gain) * calibration.level_for(
+            found.power, box_size
+        )
         if gain != calibration.gain:
             logger.info("Multiplying the images by %.3g to match the model's training data.", gain / calibration.gain)
-        return cls(particles, replace(calibration, gain=gain), score)
+        return cls(particles, replace(calibration, gain=gain), score, device)
 
-    def chunks(self, rows: Rows, box_size: int) -> Iterator[Rows]:
-        """Split rows into batches of a bounded size."""
-        step = max(16, min(1024, _BATCH_VALUES // box_size**2))
-        return (rows[start : start + step] for start in range(0, len(rows), step))
+    @property
+    def rows(self) -> Rows:
+        """All of its rows."""
+        return np.arange(len(self.particles))
+
+    def batches(self, chunks: Sequence[Rows], box_size: int) -> Iterator[ParticleBatch]:
+        """Yield a batch for each chunk of rows, whose particles must have poses and CTFs."""
+
+        def finish(rows: Rows, spectra: torch.Tensor) -> ParticleBatch:
+            return _whitened(self.particles, rows, _centred(self.particles, rows, spectra), box_size, self.calibration)
+
+        return map(ParticleBatch._make, read_spectra(self.particles, chunks, box_size, self.device, finish))
 
     def batch(self, rows: Rows, box_size: int) -> ParticleBatch:
-        """Read particles that have poses and CTFs."""
-        particles = self.particles
-        values, ctf = centred_spectra(particles, rows, box_size), _ctf(particles, rows, box_size)
-        if particles.ctf_premultiplied is not None and particles.ctf_premultiplied[rows].any():
-            values, ctf = _undo_premultiplication(values, ctf, torch.tensor(particles.ctf_premultiplied[rows, None]))
-        whitening = (2 / torch.tensor(self.calibration.noise)).sqrt()[disc_shells(box_size, CPU)]
-        spectra = torch.view_as_real(values) * (whitening * self.calibration.gain)[:, None]
-        return ParticleBatch(spectra, ctf * whitening, _planes(particles, rows))
+        """Read one batch."""
+        return next(self.batches([rows], box_size))
 
-    def batches(self, rows: Rows, box_size: int) -> Iterator[tuple[Rows, ParticleBatch]]:
-        """Yield each batch with its rows, in order."""
-        return ((chunk, self.batch(chunk, box_size)) for chunk in self.chunks(rows, box_size))
+    def sweep(
+        self,
+        work: Callable[[Rows, ParticleBatch], Arrays],
+        rows: Rows,
+        box_size: int,
+        description: str,
+        folder: Path | None = None,
+        totals: Sequence[torch.Tensor] = (),
+    ) -> Arrays:
+        """Do the work on each batch of these rows, in a `train.stages.sweep`."""
+
+        def each(chunks: list[Rows]) -> Iterator[Arrays]:
+            return map(work, chunks, self.batches(chunks, box_size))
+
+        return sweep(each, rows, batch_size(box_size), description, folder, totals)
 
     @property
     def stored_light_on_dark(self) -> bool:
@@ -186,9 +255,7 @@ class ParticleStream:
         """Return the factor that puts a map from these batches on the scale of the stored images, per stored pixel."""
         return box_size**3 / self.particles.common_box_size**2
 
-    def half_sets(self, rows: Rows) -> torch.Tensor:
+    def half_sets(self, rows: Rows) -> NDArray[np.integer]:
         """Return the file's own half sets or, failing them, alternate `independent_units`."""
         particles = self.particles
-        return torch.tensor(
-            (particles.independent_units % 2 if particles.half_set is None else particles.half_set)[rows]
-        )
+        return particles.independent_units[rows] % 2 if particles.half_set is None else particles.half_set[rows]

@@ -1,11 +1,15 @@
 """The error that users can act on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """Something is wrong with a user's file or option. The message names it, the cause and the fix."""
+
+
+class OutOfMemoryError(MemoryError):
+    """A job does not fit in the memory of the machine or its GPU. The message says how to make it fit."""
 
 
 def first_line(error: BaseException) -> str:
@@ -22,3 +26,9 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise InputError(
             f"This needs the package {error.name}. Install it from NUViT's folder with: pip install '.[{extra}]'"
         ) from error
+
+
+def abbreviate(names: Iterable[str], limit: int = 12) -> str:
+    """List the first few names."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (", ..." if len(names) > limit else "")

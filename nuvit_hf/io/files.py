@@ -26,7 +26,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: there is no such file. Check the path.")
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # each library has errors of its own
         raise InputError(
@@ -100,3 +100,8 @@ def is_hub_name(name: str | Path) -> bool:
 def column_key(name: str) -> str:
     """Return what all spellings of a column's name share."""
     return name.removeprefix("_").lower()
+
+
+def natural_order(name: str) -> list[Any]:
+    """A sort key that puts "class 2" before "class 10"."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

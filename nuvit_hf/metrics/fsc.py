@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from nuvit_hf.models.devices import widest_float
+
 HALF_MAP_THRESHOLD = 0.143
 _AXES = (-3, -2, -1)
 _RANDOMISE_BELOW = 0.8
@@ -21,16 +23,24 @@ class HalfMapCurves(NamedTuple):
     first_random: int
 
 
-def shell_radii(size: int) -> torch.Tensor:
+def shell_radii(size: int, device: torch.device) -> torch.Tensor:
     """Return the `(size, size, size // 2 + 1)` radii in Fourier voxels, in the layout of `rfftn`."""
-    full, half = torch.fft.fftfreq(size, 1 / size).round() ** 2, torch.arange(size // 2 + 1) ** 2
+    full, half = (
+        torch.fft.fftfreq(size, 1 / size, device=device).round() ** 2,
+        torch.arange(size // 2 + 1, device=device) ** 2,
+    )
     return (full[:, None, None] + full[:, None] + half).sqrt()
+
+
+def shell_numbers(size: int, device: torch.device) -> torch.Tensor:
+    """Return each Fourier voxel's shell: its `shell_radii`, rounded."""
+    return shell_radii(size, device).round().long()
 
 
 def shell_sums(values: torch.Tensor, shells: torch.Tensor) -> torch.Tensor:
     """Sum `(..., D, D, D // 2 + 1)` values of a symmetric function over the whole of each shell below D // 2."""
     size = values.shape[-2]
-    copies = torch.full((values.shape[-1],), 2.0, dtype=torch.float64)
+    copies = torch.full((values.shape[-1],), 2.0, dtype=widest_float(values.device), device=values.device)
     copies[0] = 1
     index = shells.clamp(max=size // 2).flatten()
     rows = values.reshape(-1, *values.shape[-3:])
@@ -44,22 +54,23 @@ def spectra_correlation(first: torch.Tensor, second: torch.Tensor, shells: torch
         shell_sums(a.real * b.real + a.imag * b.imag, shells)
         for a, b in ((first, second), (first, first), (second, second))
     )
-    return (cross / (powers[0] * powers[1]).sqrt().clamp(min=1e-300)).float()
+    return (cross / (powers[0].sqrt() * powers[1].sqrt()).clamp(min=torch.finfo(cross.dtype).tiny)).float()
 
 
 def fsc(first: torch.Tensor, second: torch.Tensor, *, cryodrgn_shells: bool = False) -> torch.Tensor:
     """Return the `(..., D // 2)` correlation of `(..., D, D, D)` maps. Shell i lies at i / D cycles per voxel.
 
-    Each voxel counts in the shell of its rounded radius, and shell 0 is 1 by convention.
+    Each voxel counts in the shell of its rounded radius, and shell 0 is 1 by convention. The maps may be on any
+    device, and the curve is on the CPU.
 
     Args:
         cryodrgn_shells: Count radii from i - 1 up to i in shell i. That flatters the resolution by half a shell, and
             serves only to compare with cryoDRGN's figures.
     """
-    radii = shell_radii(first.shape[-1])
+    radii = shell_radii(first.shape[-1], first.device)
     shells = radii.long() + 1 if cryodrgn_shells else radii.round().long()
     first, second = (torch.fft.rfftn(volume.float(), dim=_AXES) for volume in (first, second))
-    curve = spectra_correlation(first, second, shells)
+    curve = spectra_correlation(first, second, shells).cpu()
     curve[..., 0] = 1
     return curve
 
@@ -74,10 +85,11 @@ def corrected_fsc(halves: torch.Tensor, mask: torch.Tensor) -> HalfMapCurves:
     size, generator = len(mask), torch.Generator().manual_seed(0)
     unmasked, masked = fsc(*halves), fsc(*halves * mask)
     first_random = int((unmasked >= _RANDOMISE_BELOW).cumprod(0).sum())
-    is_kept = shell_radii(size).round() < first_random
+    is_kept = shell_numbers(size, mask.device) < first_random
 
     def scrambled(half: torch.Tensor) -> torch.Tensor:
-        phases = torch.fft.rfftn(torch.randn(half.shape, generator=generator)).sgn()  # symmetric, as a real map's are
+        noise = torch.randn(half.shape, generator=generator).to(half.device)
+        phases = torch.fft.rfftn(noise).sgn()  # symmetric, as a real map's are
         return torch.fft.irfftn(torch.fft.rfftn(half) * phases.masked_fill_(is_kept, 1), half.shape) * mask
 
     randomised, corrected = fsc(*map(scrambled, halves)), masked.clone()
@@ -93,7 +105,11 @@ def fsc_auc(curve: torch.Tensor) -> torch.Tensor:
 
 def per_image_fsc_auc(maps: Iterable[torch.Tensor], truths: Iterable[torch.Tensor]) -> float:
     """Return the mean FSC-AUC of `(D, D, D)` maps, each decoded from one image, against those images' true maps."""
-    return float(torch.stack([fsc_auc(fsc(*pair)) for pair in zip(maps, truths, strict=True)]).mean())
+    return float(
+        torch.stack(
+            [fsc_auc(fsc(found, true.to(found.device))) for found, true in zip(maps, truths, strict=True)]
+        ).mean()
+    )
 
 
 def resolution(curve: torch.Tensor, field_of_view: float, threshold: float = HALF_MAP_THRESHOLD) -> float:

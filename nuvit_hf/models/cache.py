@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import torch
 
-P = ParamSpec("P")
+Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
 
 
-def cached_tables(build: Callable[P, T]) -> Callable[P, T]:
+def cached_tables(build: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
     """Cache a function of hashable, positional arguments that returns tensors, which compilers take as constants."""
     cached: Any = lru_cache(maxsize=32)(build)
 
@@ -25,7 +25,7 @@ def cached_tables(build: Callable[P, T]) -> Callable[P, T]:
     constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     @wraps(build)
-    def lookup(*args: P.args, **kwargs: P.kwargs) -> T:
+    def lookup(*args: *Arguments) -> T:
         # torch.compile loses the fields of a named tuple that it passes as a constant.
         return constant(*[(type(value), *value) if isinstance(value, tuple) else value for value in args])
 

@@ -8,9 +8,19 @@ from transformers.configuration_utils import PreTrainedConfig
 
 from .grids import Grid, check_grid
 from .nufft import BACKENDS
+from .tokens import Tokenizer, require_divisible
+from .tokens_images import PixelTokens, SpectralTokens, WavePacketTokens
+from .tokens_particles import SliceTokens
+
+TOKENIZERS: dict[str, type[Tokenizer]] = {
+    "spectral": SpectralTokens,
+    "wave_packets": WavePacketTokens,
+    "pixels": PixelTokens,
+    "slices": SliceTokens,
+}
 
 _CHOICES = {
-    "token_kind": ("spectral", "wave_packets", "pixels", "slices"),
+    "token_kind": tuple(TOKENIZERS),
     "resampling": ("bilinear", "fourier"),
     "grid_kind": ("polar", "cartesian"),
     "representation": ("amplitude_phase", "log_amplitude_phase", "real_imaginary"),
@@ -19,7 +29,6 @@ _CHOICES = {
     "nufft_backend": BACKENDS,
     "hidden_act": tuple(ACT2FN),
 }
-_LARGEST_SLICE_BOX = 192
 _MOST_LOCAL_LAYERS = 16
 _LIMITS = {
     "hidden_size": 8192,
@@ -68,7 +77,7 @@ class NUViTConfig(PreTrainedConfig):
         position_bandwidth: σ of the random Fourier features, in cycles per half of the grid or image.
         pooling: Read out the CLS token ("cls"), or do without one and average the tokens ("mean").
         symmetric_labels: Classes that a left-right mirror leaves as they are. While all of a classifier's labels are
-            among them, it averages its logits over an image and its mirror image. `model.train()` clears them.
+            among them, it averages its logits over an image and its mirror image.
         nufft_backend: "auto" or "torchkbnufft".
         latent_size, decoder_size, num_decoder_layers: For reconstruction, the latent's length and the decoder's shape.
         decoder_kind: "grid", which weights the volumes, or "coordinates", the paper's network over frequencies.
@@ -122,6 +131,8 @@ class NUViTConfig(PreTrainedConfig):
     map_layout: dict | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
+        if kwargs.get("num_labels") == 1 and getattr(self, "problem_type", None) == "single_label_classification":
+            self.problem_type = "regression"  # a classifier's checkpoint, opened with one output
         super().__post_init__(**kwargs)
         self.check()
 
@@ -140,32 +151,20 @@ class NUViTConfig(PreTrainedConfig):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be from 0 to 1.")
         check_grid(self.num_shells, self.num_angles, self.max_frequency)
-        if self.token_kind == "slices" and (self.image_size % 2 or not 8 <= self.image_size <= _LARGEST_SLICE_BOX):
-            raise ValueError(
-                f"image_size is {self.image_size}, but slices need an even box from 8 to {_LARGEST_SLICE_BOX}."
-            )
-        patched = {"spectral": ("num_shells", "num_angles"), "slices": ()}.get(self.token_kind, ("image_size",))
-        for whole, part in [("hidden_size", "num_attention_heads"), *((name, "patch_size") for name in patched)]:
-            if getattr(self, whole) % getattr(self, part):
-                raise ValueError(
-                    f"{whole} is {getattr(self, whole)}, which is not divisible by {part}, {getattr(self, part)}. "
-                    "Change one of them."
-                )
-        if self.symmetric_labels and (self.token_kind == "slices" or self.full_turn or self.grid_kind != "polar"):
+        require_divisible(self, "hidden_size", "num_attention_heads")
+        self.tokens.check(self)
+        if self.symmetric_labels and (self.tokens.needs_poses or self.full_turn or self.grid_kind != "polar"):
             raise ValueError("Only models of real images, on a polar grid or on pixels, can average over a mirror.")
-        radial_steps = self.num_shells if self.grid_kind == "polar" else min(self.num_shells, self.num_angles) // 4
-        too_coarse = 2**self.num_scales > radial_steps or 2 * self.num_orientations > self.num_angles
-        if self.token_kind == "wave_packets" and too_coarse:
-            raise ValueError(
-                f"A grid of {self.num_shells} × {self.num_angles} is too coarse for these wave packets. "
-                "Raise num_shells and num_angles, or lower num_scales and num_orientations."
-            )
 
     def resized(self, image_size: int) -> dict[str, int]:
-        """Return the settings with which trained weights read another size. Wave packets keep their grid's density."""
-        names = ("num_shells", "num_angles") if self.token_kind == "wave_packets" else ()
-        grid = {name: round(getattr(self, name) * image_size / self.image_size) for name in names}
+        """Return the settings with which trained weights read images of another size."""
+        grid = self.tokens.scaled_grid(self.num_shells, self.num_angles, image_size / self.image_size)
         return {"image_size": image_size, **grid}
+
+    @property
+    def tokens(self) -> type[Tokenizer]:
+        """The class that makes tokens of `token_kind`, which also says what they need."""
+        return TOKENIZERS[self.token_kind]
 
     @property
     def averages_mirror(self) -> bool:

@@ -10,6 +10,14 @@ from numpy.typing import NDArray
 from torch.nn.functional import embedding_bag
 
 
+def fast_fft_size(size: float, primes: tuple[int, ...]) -> int:
+    """Return the smallest even number from `size` up that has no prime factors but these."""
+    candidate = 2 * math.ceil(size / 2)
+    while math.prod(primes) ** candidate.bit_length() % candidate:  # only such a number divides this high a power
+        candidate += 2
+    return candidate
+
+
 class Kernel(NamedTuple):
     """A kernel `width` bins wide, for `size` pixels whose spectrum is binned as if there were `padded_size`."""
 

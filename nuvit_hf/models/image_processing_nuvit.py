@@ -9,12 +9,16 @@ import numpy as np
 import torch
 from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 
-from .configuration_nuvit import NUViTConfig
+from .configuration_nuvit import TOKENIZERS, NUViTConfig
+from .devices import Device
 from .grids import Grid, check_grid
 from .mri_data import KSpace, Scan
-from .mri_images import PLANES, bright_level, pick_slices, reconstruct
-from .pixel_arrays import VALUE_SCALES, channels_first, full_scale
+from .mri_images import PLANES, magnitude_scan, pick_slices, with_bright_level
+from .particle_images import Calibration
+from .particle_processing import particle_inputs
+from .pixel_arrays import VALUE_SCALES, channels_first, full_scale, stored_type
 from .remote_code import class_reference, save_code
+from .tokens import Tokenizer
 from .tokens_particles import NEEDS_POSES
 from .transform import conform, sample_spectrum
 
@@ -28,7 +32,10 @@ _FROM_CONFIG = (
     "max_frequency",
     "full_turn",
 )
+_PARTICLE_ARGUMENTS = ("rotations", "ctf", "pixel_size", "shifts", "gain")
 _PER_CALL = (
+    "size",
+    "do_resize",
     "num_shells",
     "num_angles",
     "image_mean",
@@ -40,6 +47,15 @@ _PER_CALL = (
 )
 
 
+def _height_and_width(size: Any) -> dict[str, int]:
+    """Take a size in any of the forms that transformers' processors do."""
+    if isinstance(size, int | np.integer):
+        size = (int(size), int(size))
+    if isinstance(size, list | tuple):
+        return dict(zip(("height", "width"), size, strict=True))
+    return {name: value for name, value in dict(size).items() if value is not None}
+
+
 class NUViTImageProcessor(BaseImageProcessor):
     """Rescale, resize and normalise images, then sample their spectra. Build one with `from_config`.
 
@@ -48,6 +64,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         image_mean, image_std: One value, or one per channel, in the units that rescaling gives.
         value_scale: How stored values are rescaled; see `pixel_arrays.full_scale`.
         do_rescale, do_normalize: Turn those steps off for images that have had them.
+        do_resize: If false, square images keep their side, which must then be the model's.
         particle_calibration: For a model of cryo-EM particles, the field of view, sign and noise of its training data.
         bright_level: What the brightest tissue of a `Scan` or `KSpace` is scaled to, in the units of `image_mean`.
         num_slices, slice_plane, field_of_view_mm: How a scan is sliced; see `mri_images.pick_slices`.
@@ -79,10 +96,11 @@ class NUViTImageProcessor(BaseImageProcessor):
         num_slices: int = 16,
         slice_plane: str | None = None,
         field_of_view_mm: float | None = None,
+        do_resize: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.size = {"height": size, "width": size} if isinstance(size, int) else dict(size)
+        self.size = _height_and_width(size)
         self.num_channels = num_channels
         self.token_kind = token_kind
         self.resampling = resampling
@@ -95,6 +113,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         self.image_mean = np.broadcast_to(np.asarray(image_mean, float), num_channels).tolist()
         self.image_std = np.broadcast_to(np.asarray(image_std, float), num_channels).tolist()
         self.value_scale = value_scale
+        self.do_resize = do_resize
         self.do_rescale = do_rescale
         self.do_normalize = do_normalize
         self.particle_calibration = particle_calibration
@@ -115,6 +134,20 @@ class NUViTImageProcessor(BaseImageProcessor):
         own = {name: value for name, value in self.to_dict().items() if name not in (*_FROM_CONFIG, "size")}
         return self.from_config(config, **own)
 
+    def with_settings(self, **settings: Any) -> "NUViTImageProcessor":
+        """Return a copy with these settings. Where the tokens need it, the grid's resolution follows a new `size`."""
+        other, size = copy(self), _height_and_width(settings.get("size", self.size))
+        factor = size.get("height", 0) / self.size["height"] or 1
+        grid = self.tokens.scaled_grid(self.num_shells, self.num_angles, factor)
+        other.__dict__.update(grid | settings | {"size": size})
+        other._check()
+        return other
+
+    @property
+    def tokens(self) -> type[Tokenizer]:
+        """The class that makes tokens of `token_kind`, which also says what they need."""
+        return TOKENIZERS[self.token_kind]
+
     def save_pretrained(self, save_directory: str | Path, *args: Any, with_code: bool = True, **kwargs: Any) -> Any:
         """Save as any processor does and, unless `with_code` is false, add the code that `trust_remote_code` loads."""
         self.__dict__.pop("auto_map", None)
@@ -131,7 +164,7 @@ class NUViTImageProcessor(BaseImageProcessor):
 
     def _check(self) -> None:
         check_grid(self.num_shells, self.num_angles, self.max_frequency)
-        if set(self.size) != {"height", "width"} or self.size["height"] != self.size["width"]:
+        if set(self.size) != {"height", "width"} or not 0 < self.size["height"] == self.size["width"]:
             raise ValueError(f"size is {self.size}, but must be one number, or an equal height and width.")
         if self.value_scale not in VALUE_SCALES:
             raise ValueError(f"value_scale is {self.value_scale!r}, but must be one of {', '.join(VALUE_SCALES)}.")
@@ -140,63 +173,97 @@ class NUViTImageProcessor(BaseImageProcessor):
         if self.num_slices < 1:
             raise ValueError(f"num_slices is {self.num_slices}, but must be at least 1.")
 
-    def prepare_slices(self, item: Any) -> torch.Tensor:
+    def prepare_slices(
+        self, item: Any, input_data_format: str | None = None, device: Device | None = None
+    ) -> torch.Tensor:
         """Return an image, a `Scan` or `KSpace` as `(S, num_channels, size, size)`, rescaled but not yet normalised."""
-        if self.token_kind == "slices":
+        if self.tokens.needs_poses:
             raise ValueError(NEEDS_POSES)
-        if isinstance(item, Scan | KSpace):
-            scan = reconstruct(item) if isinstance(item, KSpace) else item
-            slices = self._conform(pick_slices(scan, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None])
+        if is_mri := isinstance(item, Scan | KSpace):
+            scan = magnitude_scan(item) if isinstance(item, KSpace) else item
+            slices = pick_slices(scan, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None]
         else:
-            slices = self._conform(self._rescaled(item)[None])
-            if self.value_scale != "bright_level" or not self.do_rescale:
-                return slices
-        return slices * (self.bright_level / (bright_level(slices.abs().numpy()) or 1))
+            slices = self._rescaled(channels_first(item, self.num_channels, input_data_format))[None]
+        height, width = slices.shape[2:]
+        if not self.do_resize and height != width:
+            raise ValueError(f"The image has {height} × {width} pixels, but without do_resize it must be square.")
+        size = self.size["height"] if self.do_resize else height
+        slices = conform(slices if device is None else slices.to(device), self.num_channels, size, self.resampling)
+        if is_mri or (self.value_scale == "bright_level" and self.do_rescale):
+            return with_bright_level(slices, self.bright_level)
+        return slices
 
-    def _conform(self, images: torch.Tensor) -> torch.Tensor:
-        return conform(images, self.num_channels, self.size["height"], self.resampling)
-
-    def _rescaled(self, image: Any) -> torch.Tensor:
-        array = channels_first(image, self.num_channels)
-        if array.dtype.kind in "fc" and not np.isfinite(array).all():
+    def _rescaled(self, pixels: Any) -> torch.Tensor:
+        kind, is_tensor = stored_type(pixels).kind, isinstance(pixels, torch.Tensor)
+        if kind in "fc" and not (pixels.isfinite() if is_tensor else np.isfinite(pixels)).all():
             raise ValueError("The image has NaN or infinite pixels. Replace them, for example with numpy.nan_to_num.")
-        values = array.astype(np.complex64 if array.dtype.kind == "c" else np.float32, order="C")
-        if self.do_rescale:
-            values /= full_scale(array, self.value_scale)
+        scale = full_scale(pixels, self.value_scale) if self.do_rescale else 1
+        if is_tensor:
+            return pixels.detach().to(torch.complex64 if kind == "c" else torch.float32) / scale
+        values = pixels.astype(np.complex64 if kind == "c" else np.float32, order="C")
+        values /= scale
         return torch.from_numpy(values)
 
     def normalize_images(self, images: torch.Tensor) -> torch.Tensor:
         """Normalise `(B, num_channels, H, W)` prepared images. The model takes the result as `pixel_values` too."""
         if not self.do_normalize:
             return images
-        mean, std = (torch.tensor(values).reshape(-1, 1, 1) for values in (self.image_mean, self.image_std))
+        mean, std = (torch.tensor(x, device=images.device).reshape(-1, 1, 1) for x in (self.image_mean, self.image_std))
         return (images - mean) / std
 
-    def preprocess(self, images: Any, return_tensors: str | None = None, **overrides: Any) -> BatchFeature:
+    def preprocess(
+        self,
+        images: Any,
+        return_tensors: str | None = None,
+        input_data_format: str | None = None,
+        device: Device | None = None,
+        **options: Any,
+    ) -> BatchFeature:
         """Process a PIL image, array or tensor, a list of them, or a batch of shape `(B, C, H, W)` or `(B, H, W, C)`.
 
         A `Scan` or `KSpace` counts as one image, and gives a row of `pixel_values` for each of its slices.
 
         Args:
-            overrides: Settings for this call alone. `num_shells` and `num_angles` choose another grid resolution.
+            input_data_format: "channels_first" or "channels_last". By default it follows from the shape.
+            device: Where the work is done and the result is left. By default, where the images are.
+            options: Settings for this call alone. `num_shells` and `num_angles` choose another grid resolution.
+                For cryo-EM particles instead `rotations`, `ctf`, `pixel_size` and more; see `particle_inputs`.
+
         Returns:
             `pixel_values` of shape `(B, C, shells, angles, 2)`, and `grid`, `(B, 4)`, which the model checks.
             For pixel tokens, `pixel_values` alone, of shape `(B, C, size, size)`.
             With MRI data also `slice_counts`, `(B,)`, by which the model pools those rows.
+            For particles with poses, the `spectra`, `ctf` and `rotations` of a `ParticleBatch`.
         """
-        if unknown := sorted(set(overrides) - set(_PER_CALL)):
-            raise ValueError(f"{', '.join(unknown)} cannot be set for one call. These can: {', '.join(_PER_CALL)}.")
-        processor = copy(self)
-        processor.__dict__.update({name: value for name, value in overrides.items() if value is not None})
-        processor._check()
+        given = {name: value for name, value in options.items() if value is not None}
+        has_poses = not given.keys().isdisjoint(_PARTICLE_ARGUMENTS)
+        if unknown := sorted(set(given) - set(known := _PARTICLE_ARGUMENTS if has_poses else _PER_CALL)):
+            raise ValueError(f"{', '.join(unknown)} cannot be set for one call. These can: {', '.join(known)}.")
+        if input_data_format not in (None, "channels_first", "channels_last"):
+            raise ValueError(
+                f"input_data_format is {input_data_format!r}, but must be channels_first or channels_last."
+            )
+        if not has_poses:
+            data = self.with_settings(**given)._image_inputs(images, input_data_format, device)
+        elif self.particle_calibration is None:
+            raise ValueError("This processor was not made by a run on cryo-EM particles, so it takes no poses or CTFs.")
+        else:
+            calibration = Calibration(**self.particle_calibration)
+            data = particle_inputs(images, calibration, self.size["height"], device, **given)._asdict()
+        return BatchFeature(data, tensor_type=return_tensors)
+
+    def _image_inputs(self, images: Any, layout: str | None, device: Device | None) -> dict[str, torch.Tensor]:
         if not isinstance(images, list | tuple) and getattr(images, "ndim", 0) != 4:
             images = [images]
-        prepared = [processor.prepare_slices(image) for image in images]
-        batch = processor.normalize_images(torch.cat(prepared))
+        prepared = [self.prepare_slices(image, layout, device) for image in images]
+        if len(sides := sorted({slices.shape[-1] for slices in prepared})) > 1:
+            raise ValueError(f"The images have sides of {sides} pixels, but without do_resize they must be equal.")
+        batch = self.normalize_images(torch.cat(prepared))
         data = {"pixel_values": batch}
         if any(isinstance(image, Scan | KSpace) for image in images):
-            data["slice_counts"] = torch.tensor([len(slices) for slices in prepared])
-        if self.token_kind != "pixels":
-            data["pixel_values"] = sample_spectrum(batch, processor.grid, self.nufft_backend)
-            data["grid"] = torch.tensor(processor.grid.descriptor()).repeat(len(prepared), 1)
-        return BatchFeature(data, tensor_type=return_tensors)
+            data["slice_counts"] = torch.tensor([len(slices) for slices in prepared], device=batch.device)
+        if self.tokens.reads_spectrum:
+            grid = self.grid._replace(image_size=sides[0])
+            data["pixel_values"] = sample_spectrum(batch, grid, self.nufft_backend)
+            data["grid"] = torch.tensor(grid.descriptor(), device=batch.device).repeat(len(prepared), 1)
+        return data

@@ -14,23 +14,23 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 from transformers.utils.generic import can_return_tuple
 
 from .configuration_nuvit import NUViTConfig
-from .grids import describe_descriptor
-from .particle_batch import ParticleBatch
 from .particle_volumes import FourierVolumes
 from .remote_code import class_reference, save_code
-from .tokens_images import PixelTokens, SpectralTokens, WavePacketTokens
-from .tokens_particles import NEEDS_POSES, SliceTokens
-from .transform import conform, mirrored, sample_spectrum
+from .transform import mirrored
 
-_TOKENIZERS = {
-    "spectral": SpectralTokens,
-    "wave_packets": WavePacketTokens,
-    "pixels": PixelTokens,
-    "slices": SliceTokens,
-}
 _POSITION_FREQUENCIES = 32
 
 _FEW_TOKENS = 200  # below this, a CPU's SDPA is up to 12 times slower to train in bfloat16 than eager attention
+
+
+VIT_MASKS = ("attention_mask", "bool_masked_pos", "head_mask")
+
+
+def refuse_ignored(inputs: dict[str, Any], config: NUViTConfig) -> None:
+    """Stop if any of these inputs, which the model has no use for, is given."""
+    for name, value in inputs.items():
+        if value is not None:
+            raise ValueError(f"A NUViT with {config.token_kind} tokens would ignore {name}. Leave it out.")
 
 
 class FourierPositions(nn.Module):
@@ -55,65 +55,21 @@ class NUViTEmbeddings(nn.Module):
     def __init__(self, config: NUViTConfig) -> None:
         super().__init__()
         self.config = config
-        self.tokenizer = _TOKENIZERS[config.token_kind](config)
+        self.tokenizer: Any = config.tokens(config)
         self.positions = FourierPositions(config)
-        has_cls = config.pooling == "cls" and config.token_kind != "slices"  # their first token is the whole image
+        has_cls = config.pooling == "cls" and not config.tokens.has_summary_token
         self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if has_cls else None
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-    def forward(
-        self,
-        pixel_values: torch.Tensor | None,
-        grid: torch.Tensor | None,
-        particles: ParticleBatch | None,
-        slice_features: torch.Tensor | None,
-    ) -> torch.Tensor:
+    def forward(self, **inputs: torch.Tensor | None) -> torch.Tensor:
         """Return `(B, T, hidden)`. The inputs are those of `NUViTModel.forward`."""
-        if isinstance(self.tokenizer, SliceTokens):
-            if slice_features is None:
-                if particles is None:
-                    raise ValueError(NEEDS_POSES)
-                slice_features = self.tokenizer.features(self.tokenizer.volumes(particles))
-            tokens, positions = self.tokenizer(slice_features)
-        elif pixel_values is None:
-            raise ValueError(f"A model with {self.config.token_kind} tokens needs pixel_values.")
-        else:
-            tokens, positions = self._image_tokens(pixel_values, grid)
+        taken = self.config.tokens.inputs
+        tokens, positions = self.tokenizer(**{name: inputs.get(name) for name in taken})
+        refuse_ignored({name: value for name, value in inputs.items() if name not in taken}, self.config)
         tokens = tokens + self.positions(positions)
         if self.cls_token is not None:
             tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], 1)
         return self.dropout(tokens)
-
-    def _image_tokens(self, values: torch.Tensor, descriptor: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        config = self.config
-        if values.ndim == 4:
-            if not (values.is_floating_point() or values.is_complex()):
-                raise ValueError(f"pixel_values has type {values.dtype}. Normalise the images, or use the processor.")
-            values = conform(values, config.num_channels, config.image_size, config.resampling)
-            if config.token_kind == "pixels":
-                return self.tokenizer(values)
-            values = sample_spectrum(values, config.grid, config.nufft_backend)
-        if config.token_kind == "pixels" or values.ndim != 5 or values.shape[1::3] != (config.num_channels, 2):
-            spectra = (
-                "" if config.token_kind == "pixels" else f", or spectra (B, {config.num_channels}, shells, angles, 2)"
-            )
-            raise ValueError(f"pixel_values has shape {tuple(values.shape)}, but must be images (B, C, H, W){spectra}.")
-        if descriptor is not None:
-            self._check_descriptor(descriptor)
-        return self.tokenizer(
-            values.float(), config.grid._replace(num_shells=values.shape[2], num_angles=values.shape[3])
-        )
-
-    def _check_descriptor(self, descriptor: torch.Tensor) -> None:
-        expected = self.config.grid.descriptor()
-        agrees = (descriptor == descriptor.new_tensor(expected)).all(-1)
-        if torch.compiler.is_compiling():
-            torch._assert_async(agrees.all(), "The processor's grid is not the model's.")
-        elif not agrees.all():
-            raise ValueError(
-                f"The processor sampled {describe_descriptor(descriptor[~agrees][0].tolist())}, but the model expects "
-                f"{describe_descriptor(expected)}. Use NUViTImageProcessor.from_config(model.config)."
-            )
 
 
 def eager_attention(
@@ -234,7 +190,7 @@ class NUViTModel(NUViTPreTrainedModel):
     @property
     def volumes(self) -> FourierVolumes:
         """The volumes of a model with slice tokens."""
-        if not isinstance(self.embeddings.tokenizer, SliceTokens):
+        if not self.config.tokens.needs_poses:
             raise AttributeError("Only a model with slice tokens has volumes.")
         return self.embeddings.tokenizer.volumes
 
@@ -249,7 +205,7 @@ class NUViTModel(NUViTPreTrainedModel):
         spectra: torch.Tensor | None = None,
         ctf: torch.Tensor | None = None,
         rotations: torch.Tensor | None = None,
-        slice_features: torch.Tensor | None = None,
+        particle_features: torch.Tensor | None = None,
         slice_counts: torch.Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
@@ -262,16 +218,21 @@ class NUViTModel(NUViTPreTrainedModel):
                 Or normalised images, `(B, C, H, W)`, which go through the processor's own transform here.
             grid: The processor's `(B, 4)` description of its grid, checked when given.
             spectra, ctf, rotations: For slice tokens, in place of `pixel_values`: the fields of a `ParticleBatch`.
-            slice_features: Or what `SliceTokens.features` makes of those, where that is already at hand.
+            particle_features: Or what `SliceTokens.features` makes of those, where that is already at hand.
             slice_counts: For MRI scans, `(N,)` counts of the rows of `pixel_values` that belong to each.
                 `pooler_output` is then the mean over a scan's rows, `(N, hidden)`.
         """
         keep_weights = self.config.output_attentions if output_attentions is None else output_attentions
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        particles = (
-            None if spectra is None or ctf is None or rotations is None else ParticleBatch(spectra, ctf, rotations)
+        refuse_ignored({name: kwargs.get(name) for name in VIT_MASKS}, self.config)
+        tokens = self.embeddings(
+            pixel_values=pixel_values,
+            grid=grid,
+            spectra=spectra,
+            ctf=ctf,
+            rotations=rotations,
+            particle_features=particle_features,
         )
-        tokens = self.embeddings(pixel_values, grid, particles, slice_features)
         states, attentions = [], []
         for layer in self.layers:
             if keep_states:
@@ -300,16 +261,14 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
 
     def __init__(self, config: NUViTConfig) -> None:
         super().__init__(config)
+        if config.num_labels == 1 and config.problem_type == "single_label_classification":
+            config.problem_type = (
+                "regression"  # as in the config, whose labels `from_pretrained` may since have changed
+            )
         self.num_labels = config.num_labels
         self.nuvit = NUViTModel(config)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels) if config.num_labels else nn.Identity()
         self.post_init()
-
-    def train(self, mode: bool = True) -> "NUViTForImageClassification":
-        """Training may give the labels new meanings under their old names, so it ends any averaging over a mirror."""
-        if mode:
-            self.config.symmetric_labels = None
-        return super().train(mode)
 
     @can_return_tuple
     def forward(
@@ -320,7 +279,7 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
         spectra: torch.Tensor | None = None,
         ctf: torch.Tensor | None = None,
         rotations: torch.Tensor | None = None,
-        slice_features: torch.Tensor | None = None,
+        particle_features: torch.Tensor | None = None,
         slice_counts: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
@@ -331,7 +290,7 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
                 `config.problem_type` chooses the loss; left unset, it follows from the labels, as in ViT.
         """
         outputs = self.nuvit(
-            pixel_values, grid, spectra, ctf, rotations, slice_features, slice_counts, return_dict=True, **kwargs
+            pixel_values, grid, spectra, ctf, rotations, particle_features, slice_counts, return_dict=True, **kwargs
         )
         pooled = outputs.pooler_output
         if pixel_values is not None and self.config.averages_mirror and not self.training:

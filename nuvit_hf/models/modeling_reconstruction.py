@@ -12,17 +12,18 @@ from transformers.utils import ModelOutput
 from transformers.utils.generic import can_return_tuple
 
 from .configuration_nuvit import NUViTConfig
-from .modeling_nuvit import NUViTModel, NUViTPreTrainedModel
+from .devices import full_precision
+from .modeling_nuvit import VIT_MASKS, NUViTModel, NUViTPreTrainedModel, refuse_ignored
 from .particle_batch import ParticleBatch, to_images
 from .particle_maps import StateMaps
-from .particle_volumes import BASIS, NUISANCES, FourierVolumes, SliceFit
-from .precision import full_precision
-from .tokens_particles import SliceTokens
+from .particle_volumes import BASIS, FourierVolumes, SliceFit
 
 _COORDINATE_FREQUENCIES = 32
 
 _COORDINATE_REACH = 0.04  # of the box: how far from its middle the coordinate network's waves look, as in cryoDRGN
-_LATENT_WEIGHT = 0.5  # with the waves' own start, the few latent inputs are drowned out and go unused
+# That network has 64 inputs for the frequency and only a few for the latent. If all started with equally small weights,
+# it would learn to ignore the latent. So the latent's weights start with this larger standard deviation.
+_LATENT_WEIGHT = 0.5
 
 
 def _perceptron(inputs: int, outputs: int, config: NUViTConfig) -> nn.Sequential:
@@ -31,7 +32,7 @@ def _perceptron(inputs: int, outputs: int, config: NUViTConfig) -> nn.Sequential
     return nn.Sequential(*hidden, nn.Linear(widths[-1], outputs))
 
 
-class Shortcut(nn.Module):
+class SkipProjection(nn.Module):
     """A linear map that starts as the identity, as far as its shape allows.
 
     With one in the encoder and one in the decoder, a new model is a probabilistic PCA and learns from its first step.
@@ -51,13 +52,13 @@ class GridDecoder(nn.Module):
     def __init__(self, config: NUViTConfig) -> None:
         super().__init__()
         self.coefficients = _perceptron(config.latent_size, config.num_volumes, config)
-        self.shortcut = Shortcut(config.latent_size, config.num_volumes)
+        self.shortcut = SkipProjection(config.latent_size, config.num_volumes)
 
     def forward(self, latents: torch.Tensor, fit: SliceFit, batch: ParticleBatch) -> torch.Tensor:
-        """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.gain`."""
+        """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.log_likelihood_ratio`."""
         coefficients = (self.coefficients(latents) + self.shortcut(latents)).float() * fit.contrast[:, None]
         with full_precision(coefficients):
-            return fit.basis_gain(coefficients)
+            return fit.basis_likelihood_ratio(coefficients)
 
 
 class CoordinateDecoder(nn.Module):
@@ -72,7 +73,7 @@ class CoordinateDecoder(nn.Module):
         self.scale = config.decoder_scale
 
     def forward(self, latents: torch.Tensor, fit: SliceFit, batch: ParticleBatch) -> torch.Tensor:
-        """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.gain`."""
+        """Map `(B, latent_size)` latents to their `(B,)` `SliceFit.log_likelihood_ratio`."""
         # Points are flipped as the stencil's are, so the network learns one half of the symmetric spectrum.
         with full_precision(latents):
             points = fit.points @ batch.rotations[:, :2].float()
@@ -80,10 +81,12 @@ class CoordinateDecoder(nn.Module):
             phase = points @ (2 * math.pi * self.frequencies.float())
         waves = (phase.cos().to(latents), phase.sin().to(latents))
         inputs = torch.cat([*waves, latents[:, None].expand(-1, phase.shape[1], -1)], -1)
-        gains = self.scale * fit.ctf * fit.contrast[:, None]
-        prediction = (self.values(inputs).float() * gains[..., None]).flatten(1)
+        factors = self.scale * fit.ctf * fit.contrast[:, None]
+        prediction = (self.values(inputs).float() * factors[..., None]).flatten(1)
         with full_precision(prediction):
-            return fit.gain(prediction.square().sum(1), (prediction[:, None] @ fit.design[..., : BASIS.start])[:, 0])
+            return fit.log_likelihood_ratio(
+                prediction.square().sum(1), (prediction[:, None] @ fit.vectors[..., : BASIS.start])[:, 0]
+            )
 
 
 def prototype_posterior(
@@ -142,8 +145,8 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         super().__init__(config)
         self.nuvit = NUViTModel(config)
         self.latent_head = nn.Linear(config.hidden_size, 2 * config.latent_size)
-        sees_poses = config.token_kind == "slices"
-        self.shortcut = Shortcut(config.num_volumes, config.latent_size) if sees_poses else None
+        sees_poses = config.tokens.needs_poses
+        self.shortcut = SkipProjection(config.num_volumes, config.latent_size) if sees_poses else None
         self.decoder = _DECODERS[config.decoder_kind](config)
         self.own_volumes = None if sees_poses else FourierVolumes(config)
         self.prototypes = Prototypes(config) if config.num_prototypes else None
@@ -157,12 +160,14 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         if isinstance(module, CoordinateDecoder):
             initialization.normal_(module.frequencies, std=_COORDINATE_REACH)
             layers = [layer for layer in module.values if isinstance(layer, nn.Linear)]
-            for index, layer in enumerate(layers[:-1]):  # no layer norm would mend a small start
+            # This network has no layer norms, so the encoder's small initial weights would shrink its signal at
+            # every layer. These keep the variance.
+            for index, layer in enumerate(layers[:-1]):
                 start = torch.randn_like(layer.weight) * layer.in_features**-0.5
                 if index == 0:
                     start[:, -self.config.latent_size :].normal_(std=_LATENT_WEIGHT)
                 initialization.copy_(layer.weight, start)
-        elif isinstance(module, Shortcut):
+        elif isinstance(module, SkipProjection):
             initialization.copy_(module.weight, torch.eye(*module.weight.shape))
 
     @property
@@ -185,16 +190,15 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
 
     def posterior(self, batch: ParticleBatch, fit: SliceFit) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the `(B, latent_size)` means and log variances of the particles' latents."""
-        tokenizer = self.nuvit.embeddings.tokenizer
-        if isinstance(tokenizer, SliceTokens):
-            inputs = {"slice_features": tokenizer.features(fit)}
+        if self.config.tokens.needs_poses:
+            inputs = {"particle_features": self.nuvit.embeddings.tokenizer.features(fit)}
         else:
             flipped = torch.view_as_complex((batch.spectra * batch.ctf.sign()[..., None]).float())
             inputs = {"pixel_values": to_images(flipped, self.config.image_size)[:, None]}
         moments = self.latent_head(self.nuvit(**inputs, return_dict=True).pooler_output)
         mean, log_variance = moments.float().chunk(2, 1)
         if self.shortcut is not None:
-            mean = mean + self.shortcut((fit.posterior[:, NUISANCES:] / fit.contrast[:, None]).to(self.dtype))
+            mean = mean + self.shortcut(fit.coefficients.to(self.dtype))
         return mean, log_variance
 
     def latents(self, batch: ParticleBatch, fit: SliceFit, means: torch.Tensor | None = None) -> torch.Tensor:
@@ -222,6 +226,7 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
 
         In training, latents are drawn from their posterior with the `(B, latent_size)` normal `noise`, or with new.
         """
+        refuse_ignored({name: kwargs.get(name) for name in ("pixel_values", *VIT_MASKS)}, self.config)
         batch = ParticleBatch(spectra, ctf, rotations)
         fit = self.volumes(batch)
         mean, log_variance = self.posterior(batch, fit)

@@ -5,57 +5,80 @@ MRI intensities have no unit, and coils have no order, so what comes out depends
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .devices import widest_float
 from .mri_data import KSpace, Scan
-from .nufft import Adjoint, load_torchkbnufft
+from .nufft import NUFFT, load_torchkbnufft
 
 PLANES = ("axial", "coronal", "sagittal")  # across each axis of a `Scan`
 _BRIGHT_QUANTILE = 0.995
 _BRIGHT_SAMPLE = 2**20
-_KERNEL_WIDTH = 3  # the default, 6, smooths the density at a radial scan's centre, and leaves five times the error
+_GRIDDING_WIDTH = 4  # the adjoint NUFFT is then right to 2e-3, far below any scan's noise
+_DENSITY_WIDTH = 3  # the default, 6, smooths the density at a radial scan's centre, and leaves five times the error
 _FOREGROUND = 0.15  # of the bright level
 _OCCUPIED = 0.15  # of the fullest slice's foreground
-_THICK = 1.9  # slices this many times as far apart as their pixels were acquired as slices
+_THICK = 1.9  # a scan was acquired in slices along an axis whose voxels are this many times as long as the others
 
 
-def bright_level(values: NDArray[np.floating]) -> float:
+def bright_level(values: torch.Tensor) -> torch.Tensor:
     """Return the intensity of the brightest tissue in an array of any shape: a maximum that ignores a few spikes."""
-    step = max(1, round((values.size / _BRIGHT_SAMPLE) ** (1 / values.ndim)))
-    sample = values[(slice(None, None, step),) * values.ndim]
-    return float(np.quantile(sample, _BRIGHT_QUANTILE)) or float(values.max())
+    step = max(1, round((values.numel() / _BRIGHT_SAMPLE) ** (1 / values.ndim)))
+    sample = values[(slice(None, None, step),) * values.ndim].flatten()
+    if values.is_cpu:  # NumPy selects without sorting, in a tenth of the time
+        return torch.tensor(np.quantile(sample.numpy(), _BRIGHT_QUANTILE) or float(values.max()))
+    level = sample.quantile(_BRIGHT_QUANTILE)
+    return torch.where(level != 0, level, values.max())
+
+
+def with_bright_level(values: torch.Tensor, level: torch.Tensor | float) -> torch.Tensor:
+    """Scale an array of any shape so that its brightest tissue has this intensity. A blank one stays blank."""
+    own = bright_level(values.abs())
+    return values * (level / torch.where(own != 0, own, 1))
 
 
 @lru_cache(maxsize=4)
-def _gridding(trajectory: bytes, shape: tuple[int, int]) -> Adjoint:
-    """Return a trajectory's density-compensated adjoint NUFFT."""
+def _gridding(trajectory: bytes, shape: tuple[int, int], device: torch.device) -> tuple[NUFFT, torch.Tensor]:
     points = np.frombuffer(trajectory, np.float32).reshape(-1, 2)
     compensation = load_torchkbnufft().calc_density_compensation_function
-    weights = compensation(torch.from_numpy(points.T.copy()), shape, numpoints=_KERNEL_WIDTH).real.flatten()
-    return Adjoint(points.astype(np.float64), weights.double().numpy(), shape)
+    weights = compensation(torch.from_numpy(points.T.copy()), shape, numpoints=_DENSITY_WIDTH).real.flatten()
+    wrapped = (points.astype(np.float64) + math.pi) % (2 * math.pi) - math.pi  # some trajectories overshoot Nyquist
+    return NUFFT(wrapped, shape, kernel_width=_GRIDDING_WIDTH), weights.to(device)
 
 
-def _coil_images(kspace: KSpace, index: int) -> torch.Tensor:
-    """Return one slice's `(coils, H, W)` zero-filled images, each up to a phase."""
-    values = torch.from_numpy(np.array(kspace.values[index], np.complex64))
-    if kspace.trajectory is None:
+def gridding(trajectory: NDArray[np.floating], shape: Any, device: torch.device) -> tuple[NUFFT, torch.Tensor]:
+    """Return the NUFFT of `(H, W)` images at `(P, 2)` points, and the `(P,)` weights that even out their density."""
+    return _gridding(np.asarray(trajectory, np.float32).tobytes(), tuple(shape), device)
+
+
+def zero_filled(values: torch.Tensor, trajectory: NDArray[np.floating] | None, shape: Any) -> torch.Tensor:
+    """Return the `(coils, H, W)` images, each up to a phase, of one slice's values in the layout of `KSpace`."""
+    if trajectory is None:
         return torch.fft.fftshift(torch.fft.ifft2(values), (1, 2))
-    trajectory = np.asarray(kspace.trajectory, np.float32)
-    return _gridding((trajectory[index] if trajectory.ndim == 3 else trajectory).tobytes(), kspace.shape)(values)
+    nufft, weights = gridding(trajectory, shape, values.device)
+    return nufft.adjoint(values * weights)
 
 
-def reconstruct(kspace: KSpace) -> Scan:
+def root_sum_of_squares(images: torch.Tensor) -> torch.Tensor:
+    """Combine `(coils, H, W)` complex images into one `(H, W)` magnitude image."""
+    parts = torch.view_as_real(images).to(widest_float(images.device))  # raw values' squares can outrange float32
+    squares = parts.square().sum(0)
+    return (squares[..., 0] + squares[..., 1]).sqrt_().float()
+
+
+def magnitude_scan(kspace: KSpace) -> Scan:
     """Return the root sum of squares of the coils' zero-filled images, on no particular scale."""
-    slices = []
-    for index in range(len(kspace.values)):
-        images = _coil_images(kspace, index)
+    slices, trajectory = [], None if kspace.trajectory is None else np.asarray(kspace.trajectory)
+    for index, values in enumerate(kspace.values):
+        points = trajectory[index] if trajectory is not None and trajectory.ndim == 3 else trajectory
+        images = zero_filled(torch.from_numpy(np.array(values, np.complex64)), points, kspace.shape)
         for axis, length in enumerate(kspace.crop or (), 1):
             images = _window(images, axis, images.shape[axis] // 2, length)
-        squares = torch.view_as_real(images).double().square_().sum(0)  # raw values' squares can outrange float32
-        slices.append((squares[..., 0] + squares[..., 1]).sqrt_().float())
+        slices.append(root_sum_of_squares(images))
     return Scan(torch.stack(slices).numpy())
 
 
@@ -89,10 +112,10 @@ def pick_slices(scan: Scan, plane: str | None, count: int, field_of_view_mm: flo
     Slices with a geometry show a square of `field_of_view_mm` about the anatomy's centre, with the head or the front
     at the top. With None, the plane and the field of view are the scan's own.
     """
-    voxels = np.asarray(scan.voxels, np.float32)
+    voxels = np.require(scan.voxels, np.float32, ["C", "W"])
     if not np.isfinite(voxels).all():
         raise ValueError("The scan has NaN or infinite voxels. Replace them, for example with numpy.nan_to_num.")
-    if (level := bright_level(voxels)) <= 0:
+    if (level := float(bright_level(torch.from_numpy(voxels)))) <= 0:
         raise ValueError("The scan has no signal. Check how it was saved.")
     plane = acquired_plane(scan) if plane is None or scan.spacing_mm is None else plane
     axis = PLANES.index(plane)

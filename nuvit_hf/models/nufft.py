@@ -1,22 +1,24 @@
 """The non-uniform FFT of images at a fixed set of frequencies."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.nn.functional import pad
 
-from .gridding import Kernel, SparseSum, sparse_sum
+from .gridding import Kernel, SparseSum, fast_fft_size, sparse_sum
 
 BACKENDS = ("auto", "torchkbnufft")
 _KERNEL_WIDTH = 7
-_ADJOINT_WIDTH = 4
 _OVERSAMPLING = 1.5
 _NEGLIGIBLE_WEIGHT = 3e-6  # the corners of the 7 × 7 stencil
 _CPU_CHUNK_IMAGES = 32  # enough to share the cost of reading the tables; more would leave the cache
 _CPU_CHUNK_BINS = 2**19
+
+Plan = TypeVar("Plan")
 
 
 class GriddingPlan(NamedTuple):
@@ -38,38 +40,65 @@ def load_torchkbnufft() -> Any:
     return torchkbnufft
 
 
-def _padded_size(size: int) -> int:
-    """Return the smallest even size with no prime factor above 5 that oversamples `size` enough."""
-    candidate = 2 * math.ceil(max(size * _OVERSAMPLING, 2 * _KERNEL_WIDTH) / 2)
-    while 30**32 % candidate:
-        candidate += 2
-    return candidate
+class AdjointPlan(NamedTuple):
+    """All of the adjoint that does not depend on the values. `rows` and `columns` find the image in the padded one."""
+
+    scale: torch.Tensor
+    padded_size: tuple[int, int]
+    rows: torch.Tensor
+    columns: torch.Tensor
+    spreading: SparseSum
 
 
-def plan_gridding(points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device) -> GriddingPlan:
-    """Plan the transform at `(P, 2)` frequencies (ky, kx) in radians per pixel."""
-    along_y, along_x = (Kernel(_KERNEL_WIDTH, size, _padded_size(size)) for size in image_size)
+class _Taps(NamedTuple):
+    """Every pair of a `point` and a bin (`y`, `x`) near it, with its weight; and the `(H, W)` factors on the image."""
+
+    point: NDArray[np.int64]
+    y: NDArray[np.int64]
+    x: NDArray[np.int64]
+    weights: NDArray[np.float64]
+    scale: NDArray[np.float64]
+    padded_size: tuple[int, int]
+
+
+def _taps(points: NDArray[np.float64], image_size: tuple[int, int], kernel_width: int) -> _Taps:
+    along_y, along_x = (
+        Kernel(kernel_width, size, fast_fft_size(max(size * _OVERSAMPLING, 2 * _KERNEL_WIDTH), (2, 3, 5)))
+        for size in image_size
+    )
     (bins_y, weights_y), (bins_x, weights_x) = along_y.taps(points[:, 0]), along_x.taps(points[:, 1])
     weights = weights_y[:, :, None] * weights_x[:, None, :]
     point, tap_y, tap_x = np.nonzero(weights > _NEGLIGIBLE_WEIGHT)
-    y, x = bins_y[point, tap_y], bins_x[point, tap_x]
+    tapers = [axis.taper(np.arange(axis.size, dtype=np.float64) - axis.size // 2) for axis in (along_y, along_x)]
+    return _Taps(
+        point,
+        bins_y[point, tap_y],
+        bins_x[point, tap_x],
+        weights[point, tap_y, tap_x],
+        1 / np.outer(*tapers),
+        (along_y.padded_size, along_x.padded_size),
+    )
+
+
+def plan_gridding(
+    points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device, kernel_width: int = _KERNEL_WIDTH
+) -> GriddingPlan:
+    """Plan the transform at `(P, 2)` frequencies (ky, kx) in radians per pixel."""
+    point, y, x, weights, scale, (height, width) = _taps(points, image_size, kernel_width)
     # The image sits in the middle of the padded array, which flips the sign of every other bin.
-    weights = weights[point, tap_y, tap_x] * (1 - 2 * ((y + x) % 2))
+    weights = weights * (1 - 2 * ((y + x) % 2))
 
     # rfft2 keeps half of the bins. Those of the other half that are needed are appended as conjugates.
-    height, width, kept = along_y.padded_size, along_x.padded_size, along_x.padded_size // 2 + 1
+    kept = width // 2 + 1
     omitted = x % width >= kept
     sign = np.where(omitted, -1, 1)
     column = (sign * y % height) * kept + sign * x % width
     mirrored, rank = np.unique(column[omitted], return_inverse=True)
     column[omitted] = height * kept + rank
 
-    tapers = [
-        kernel.taper(np.arange(kernel.size, dtype=np.float64) - kernel.size // 2) for kernel in (along_y, along_x)
-    ]
     top, left = height // 2 - image_size[0] // 2, width // 2 - image_size[1] // 2
     return GriddingPlan(
-        scale=torch.tensor(1 / np.outer(*tapers), dtype=torch.float32, device=device),
+        scale=torch.tensor(scale, dtype=torch.float32, device=device),
         padded_size=(height, width),
         corner=(top, left),
         mirrored=torch.tensor(mirrored, device=device),
@@ -102,31 +131,34 @@ def traceable_transform(images: torch.Tensor, plan: GriddingPlan) -> torch.Tenso
     return plan.interpolation.apply(table.flatten(1)).unflatten(1, (-1, 2)).transpose(0, 1)
 
 
-class Adjoint:
-    """Evaluate `images[n] = Σₖ weights(k) · values(k) · exp(i k · (n - size // 2))`, to a relative error of 2e-3.
+def _plan_adjoint(
+    points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device, kernel_width: int
+) -> AdjointPlan:
+    point, y, x, weights, scale, (height, width) = _taps(points, image_size, kernel_width)
+    rows, columns = (torch.arange(size, device=device) - size // 2 for size in image_size)
+    return AdjointPlan(
+        torch.tensor(scale, dtype=torch.float32, device=device),
+        (height, width),
+        rows,
+        columns,
+        sparse_sum(y % height * width + x % width, point, weights, height * width, device),
+    )
 
-    Args:
-        points, weights: `(P, 2)` frequencies (ky, kx) in radians per pixel, and `(P,)` real factors.
-    """
 
-    def __init__(self, points: NDArray[np.float64], weights: NDArray[np.float64], image_size: tuple[int, int]) -> None:
-        kernels = [Kernel(_ADJOINT_WIDTH, size, _padded_size(size)) for size in image_size]
-        (y, along_y), (x, along_x) = (kernel.taps(axis) for kernel, axis in zip(kernels, points.T, strict=True))
-        height, width = self._padded_size = kernels[0].padded_size, kernels[1].padded_size
-        bins = (y % height * width)[:, :, None] + (x % width)[:, None, :]
-        factors = weights[:, None, None] * along_y[:, :, None] * along_x[:, None, :]
-        point = np.arange(len(points)).repeat(_ADJOINT_WIDTH**2)
-        self._spread = sparse_sum(bins.ravel(), point, factors.ravel(), height * width, torch.device("cpu"))
-        offsets = [np.arange(size) - size // 2 for size in image_size]
-        self._rows, self._columns = (torch.from_numpy(axis) for axis in offsets)
-        tapers = [kernel.taper(axis.astype(np.float64)) for kernel, axis in zip(kernels, offsets, strict=True)]
-        self._scale = torch.tensor(1 / np.outer(*tapers), dtype=torch.float32)
-
-    def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        """Transform `(B, P)` complex64 values on the CPU to `(B, H, W)` images."""
-        bins = self._spread.apply(torch.view_as_real(values.T.contiguous()).flatten(1))
-        spectra = torch.view_as_complex(bins.reshape(*self._padded_size, -1, 2)).permute(2, 0, 1)
-        return torch.fft.ifft2(spectra, norm="forward")[:, self._rows][:, :, self._columns] * self._scale
+def _plan_torchkbnufft(
+    points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device, kernel_width: int
+) -> tuple:
+    """Return its two operators and their arguments. Its sparse matrices are more accurate than its default tables,
+    whose threads hang after a fork."""
+    library, omega = load_torchkbnufft(), torch.tensor(points.T.copy(), dtype=torch.float32, device=device)
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        matrices = library.calc_tensor_spmatrix(omega, image_size)
+    return (
+        library.KbNufft(image_size, device=device),
+        library.KbNufftAdjoint(image_size, device=device),
+        omega,
+        matrices,
+    )
 
 
 class NUFFT:
@@ -139,9 +171,16 @@ class NUFFT:
         points: `(..., 2)` frequencies (ky, kx) in radians per pixel, within ±π.
         image_size: (height, width) in pixels.
         backend: "auto" for the tuned path, or "torchkbnufft", the paper's library.
+        kernel_width: For the tuned path, from 3 to 7 bins. Each bin fewer is faster, and about 7 times less accurate.
     """
 
-    def __init__(self, points: torch.Tensor | ArrayLike, image_size: tuple[int, int], backend: str = "auto") -> None:
+    def __init__(
+        self,
+        points: torch.Tensor | ArrayLike,
+        image_size: tuple[int, int],
+        backend: str = "auto",
+        kernel_width: int = _KERNEL_WIDTH,
+    ) -> None:
         array = np.asarray(points.detach().cpu() if isinstance(points, torch.Tensor) else points).astype(np.float64)
         if array.ndim == 0 or array.shape[-1] != 2 or array.size == 0:
             raise ValueError(f"points must have shape (..., 2), holding (ky, kx), but have shape {array.shape}.")
@@ -154,14 +193,15 @@ class NUFFT:
             raise ValueError(f"image_size must be (height, width), both at least 1, but is {image_size}.")
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}.")
+        if kernel_width not in (range(3, _KERNEL_WIDTH + 1) if backend == "auto" else [_KERNEL_WIDTH]):
+            raise ValueError(f"kernel_width is {kernel_width}, but must be from 3 to 7, and goes with backend 'auto'.")
         if backend == "torchkbnufft":
             load_torchkbnufft()
         self.image_size = (int(image_size[0]), int(image_size[1]))
-        self.backend = backend
+        self.backend, self.kernel_width = backend, kernel_width
         self.shape = array.shape[:-1]
         self._points = array.reshape(-1, 2)
-        self._plans: dict[torch.device, GriddingPlan] = {}
-        self._operators: dict[torch.device, tuple] = {}
+        self._plans: dict[tuple[Callable, torch.device], Any] = {}
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         """Transform `(..., H, W)` real or complex images to `(..., *points.shape[:-1])` complex64 values."""
@@ -172,16 +212,42 @@ class NUFFT:
         if flat.shape[0] == 0:
             values = flat.new_zeros((0, *self.shape), dtype=torch.complex64)
         elif self.backend == "torchkbnufft":
-            values = self._by_torchkbnufft(flat)
+            forward, _, *arguments = self._plan(_plan_torchkbnufft, flat.device)
+            values = forward(flat.to(torch.complex64)[:, None], *arguments)
         else:
             values = self._by_gridding(flat)
         return values.reshape((*images.shape[:-2], *self.shape))
 
-    def _by_gridding(self, images: torch.Tensor) -> torch.Tensor:
-        if images.device not in self._plans:
+    def adjoint(self, values: torch.Tensor) -> torch.Tensor:
+        """Evaluate `images[n] = Σₖ values(k) · exp(i k · (n - size // 2))`. It is no inverse: nothing is weighted.
+
+        It maps `(..., *points.shape[:-1])` values to `(..., H, W)` complex64 images.
+        """
+        values = torch.as_tensor(values)
+        batch = values.shape[: max(0, values.ndim - len(self.shape))]
+        if values.shape[len(batch) :] != self.shape:
+            raise ValueError(f"This NUFFT has points of shape {self.shape}, but got values of {tuple(values.shape)}.")
+        flat = values.reshape(-1, len(self._points)).to(torch.complex64).resolve_conj()
+        if len(flat) == 0:
+            images = flat.new_zeros(0)
+        elif self.backend == "torchkbnufft":
+            _, adjoint, *arguments = self._plan(_plan_torchkbnufft, flat.device)
+            images = adjoint(flat[:, None], *arguments)
+        else:
+            plan = self._plan(_plan_adjoint, flat.device)
+            bins = plan.spreading.apply(torch.view_as_real(flat.T.contiguous()).flatten(1))
+            spectra = torch.view_as_complex(bins.reshape(*plan.padded_size, -1, 2)).permute(2, 0, 1)
+            images = torch.fft.ifft2(spectra, norm="forward")[:, plan.rows][:, :, plan.columns] * plan.scale
+        return images.reshape((*batch, *self.image_size))
+
+    def _plan(self, make: Callable[..., Plan], device: torch.device) -> Plan:
+        if (make, device) not in self._plans:
             with torch.inference_mode(False):  # tables made under inference mode could never be trained through
-                self._plans[images.device] = plan_gridding(self._points, self.image_size, images.device)
-        plan, parts, step = self._plans[images.device], 2 if images.is_complex() else 1, len(images)
+                self._plans[make, device] = make(self._points, self.image_size, device, self.kernel_width)
+        return self._plans[make, device]
+
+    def _by_gridding(self, images: torch.Tensor) -> torch.Tensor:
+        plan, parts, step = self._plan(plan_gridding, images.device), 2 if images.is_complex() else 1, len(images)
         if images.device.type == "cpu" and not images.requires_grad:
             step = min(step, max(_CPU_CHUNK_IMAGES, _CPU_CHUNK_BINS // math.prod(plan.padded_size)) // parts)
         padded = plan.scale.new_zeros((step * parts, *plan.padded_size))
@@ -195,17 +261,3 @@ class NUFFT:
                 values = _grid_real_images(chunk, plan, padded)
             out[start : start + step] = values.reshape(*self.shape, -1).movedim(-1, 0)
         return out
-
-    def _by_torchkbnufft(self, images: torch.Tensor) -> torch.Tensor:
-        # Its sparse matrices are more accurate than its default tables, whose threads hang after a fork.
-        if images.device not in self._operators:
-            torchkbnufft = load_torchkbnufft()
-            with torch.inference_mode(False), torch.sparse.check_sparse_tensor_invariants(False):
-                omega = torch.tensor(self._points.T.copy(), dtype=torch.float32, device=images.device)
-                self._operators[images.device] = (
-                    torchkbnufft.KbNufft(self.image_size, device=images.device),
-                    omega,
-                    torchkbnufft.calc_tensor_spmatrix(omega, self.image_size),
-                )
-        operator, omega, matrices = self._operators[images.device]
-        return operator(images.to(torch.complex64)[:, None], omega, matrices)[:, 0]

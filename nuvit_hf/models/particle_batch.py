@@ -4,15 +4,13 @@ A real image's spectrum is symmetric, so half a disc holds all of it. The points
 polar points would share their noise, and sorted by radius, so that a smaller box's points come first.
 """
 
-import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .cache import cached_tables
-
-CPU = torch.device("cpu")
 
 
 class ParticleBatch(NamedTuple):
@@ -30,7 +28,7 @@ class ParticleBatch(NamedTuple):
 
     def cropped(self, box_size: int) -> "ParticleBatch":
         """Keep the points of a smaller box."""
-        count = len(half_disc(box_size, CPU))
+        count = disc_size(box_size)
         return ParticleBatch(self.spectra[:, :count], self.ctf[:, :count], self.rotations)
 
     def select(self, rows: torch.Tensor | slice) -> "ParticleBatch":
@@ -41,27 +39,28 @@ class ParticleBatch(NamedTuple):
         """Cut into batches of at most `size` particles."""
         return [self.select(slice(start, start + size)) for start in range(0, len(self.ctf), size)]
 
-    def to(self, device: torch.device) -> "ParticleBatch":
-        """Move to a device."""
-        return ParticleBatch(*(values.to(device) for values in self))
-
     def as_arrays(self) -> dict[str, np.ndarray]:
         """Return the fields by name, which are also a model's argument names."""
-        return {name: values.numpy() for name, values in self._asdict().items()}
+        return {name: values.numpy(force=True) for name, values in self._asdict().items()}
 
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "ParticleBatch":
-        """Copy what `as_arrays` returns."""
-        return cls(*(torch.tensor(arrays[name]) for name in cls._fields))
+
+@lru_cache(maxsize=32)
+def _disc_points(box_size: int) -> np.ndarray:
+    ky, kx = np.mgrid[-box_size // 2 : box_size // 2, : box_size // 2].reshape(2, -1)
+    keep = (np.hypot(kx, ky) < box_size // 2 - 0.5) & ((kx > 0) | (ky >= 0))
+    kx, ky = kx[keep], ky[keep]
+    return np.stack([kx, ky], 1)[np.lexsort((kx, ky, kx**2 + ky**2))].astype(np.float32)
 
 
 @cached_tables
 def half_disc(box_size: int, device: torch.device) -> torch.Tensor:
     """Return the `(P, 2)` float32 points (kx, ky), in cycles per box, of the shells from 0 to `box_size / 2 - 1`."""
-    ky, kx = np.mgrid[-box_size // 2 : box_size // 2, : box_size // 2].reshape(2, -1)
-    keep = (np.hypot(kx, ky) < box_size // 2 - 0.5) & ((kx > 0) | (ky >= 0))
-    kx, ky = kx[keep], ky[keep]
-    return torch.tensor(np.stack([kx, ky], 1)[np.lexsort((kx, ky, kx**2 + ky**2))], dtype=torch.float32, device=device)
+    return torch.tensor(_disc_points(box_size), device=device)
+
+
+def disc_size(box_size: int) -> int:
+    """Return P, the number of points of the half disc."""
+    return len(_disc_points(box_size))
 
 
 def disc_shells(box_size: int, device: torch.device) -> torch.Tensor:
@@ -94,51 +93,10 @@ def polar_patches(
         `(T, n)` indices of each patch's points; `(T, n)` ones, or zeros where a patch is padded to that length; and
         the patches' `(T, 2)` centres (ky, kx) as fractions of Nyquist.
     """
-    points = half_disc(box_size, CPU)
+    points = torch.from_numpy(_disc_points(box_size))
     angles = torch.atan2(points[:, 1], points[:, 0])
     by_ring = torch.arange(len(points)).tensor_split(rings)
     patches = [patch for ring in by_ring for patch in ring[angles[ring].argsort(stable=True)].tensor_split(wedges)]
     members = torch.nn.utils.rnn.pad_sequence(patches, batch_first=True, padding_value=-1)
     centres = torch.stack([points[patch].sum(0) / max(1, len(patch)) for patch in patches]).flip(1) / (box_size // 2)
     return members.clamp(min=0).to(device), (members >= 0).float().to(device), centres.to(device)
-
-
-def contrast_transfer(
-    frequency_per_angstrom: torch.Tensor,
-    *,
-    defocus_u: torch.Tensor,
-    defocus_v: torch.Tensor,
-    defocus_angle: torch.Tensor,
-    voltage: torch.Tensor,
-    spherical_aberration: torch.Tensor,
-    amplitude_contrast: torch.Tensor,
-    phase_shift: torch.Tensor,
-    ctf_bfactor: torch.Tensor | None = None,
-    ctf_scale: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Return `scale · exp(-B s² / 4) · sin(χ + asin w)`: RELION's sign, positive at low frequency.
-
-    Here χ = π λ Δf(θ) s² - π/2 Cs λ³ s⁴ + φ. The parameters are `(B,)`, with the names and units of `io.Particles`.
-
-    Args:
-        frequency_per_angstrom: `(P, 2)` frequencies s, ordered (x, y).
-    Returns:
-        `(B, P)`.
-    """
-    volts, twice_angle = 1e3 * voltage, 2 * defocus_angle.deg2rad()
-    wavelength = 12.2639 / (volts + 0.97845e-6 * volts**2).sqrt()
-    astigmatism = math.pi * wavelength * (defocus_u - defocus_v) / 2
-    x, y = frequency_per_angstrom.T
-    squared = x**2 + y**2
-    terms = [
-        (math.pi * wavelength * (defocus_u + defocus_v) / 2, squared),
-        (astigmatism * twice_angle.cos(), x**2 - y**2),
-        (astigmatism * twice_angle.sin(), 2 * x * y),
-        (-math.pi / 2 * 1e7 * spherical_aberration * wavelength**3, squared**2),
-        (phase_shift.deg2rad() + amplitude_contrast.asin(), torch.ones_like(x)),
-    ]
-    coefficients, shapes = zip(*terms, strict=True)
-    ctf = (torch.stack(coefficients, 1) @ torch.stack(shapes)).sin()
-    if ctf_bfactor is not None and ctf_bfactor.any():
-        ctf *= (-ctf_bfactor[:, None] * squared / 4).exp()
-    return ctf if ctf_scale is None else ctf * ctf_scale[:, None]

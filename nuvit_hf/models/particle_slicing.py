@@ -5,14 +5,19 @@ frequency (z, y, x) with x ≥ 0 and zero in the middle of z and y, holding K re
 With the volumes along the rows, one `embedding_bag` slices them all.
 """
 
-import math
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import embedding_bag
 
+from .devices import constant
+from .gridding import fast_fft_size
+from .particle_batch import half_disc
+
 _AXES = (-3, -2, -1)
+GPU_POINTS = 2**20  # a GPU needs this many points at once to be busy
 
 
 def table_rows(size: int) -> int:
@@ -20,7 +25,7 @@ def table_rows(size: int) -> int:
     return size * size * (size // 2 + 1)
 
 
-def taper(size: int, grid_size: int, device: torch.device | None = None) -> torch.Tensor:
+def taper(size: int, grid_size: int, device: torch.device) -> torch.Tensor:
     """Return the `(size,) * 3` factor by which trilinear interpolation on a larger grid dims a centred volume."""
     axis = torch.sinc((torch.arange(size, device=device) - size // 2) / grid_size) ** 2
     return axis[:, None, None] * axis[:, None] * axis
@@ -68,6 +73,19 @@ class Stencil(NamedTuple):
         weights = ((z[:, None] * y)[:, :, None] * x).flatten(0, 2)
         return cls((low[2] * grid_size + low[1]) * (middle + 1) + low[0], weights, flipped, grid_size)
 
+    @classmethod
+    def by_rings(
+        cls, rotations: torch.Tensor, box_size: int, grid_size: int, points_at_once: int
+    ) -> Iterator[tuple[slice, "Stencil"]]:
+        """Yield runs of the half disc's points with their stencils, for about this many points of all images together.
+
+        The points are sorted by radius, so a run of them falls in one thin shell of the table, which fits the cache.
+        """
+        points, step = half_disc(box_size, rotations.device), max(1, points_at_once // max(1, len(rotations)))
+        for start in range(0, len(points), step):
+            ring = slice(start, start + step)
+            yield ring, cls.of(rotations, points[ring], box_size, grid_size)
+
     @property
     def corners(self) -> list[int]:
         """The rows of a cell's corners, counted from its lowest."""
@@ -85,7 +103,7 @@ class Stencil(NamedTuple):
     def _by_point(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the `(B · P, 8)` rows and weights of each point's corners."""
         weights = self.weights.view(8, *self.flipped.shape).permute(1, 2, 0).contiguous().view(-1, 8)
-        return self.cells[:, None] + self.cells.new_tensor(self.corners), weights
+        return self.cells[:, None] + constant(self.cells.device, self.cells.dtype, *self.corners), weights
 
     def gather(self, table: torch.Tensor) -> torch.Tensor:
         """Interpolate a `(rows, 2, K)` table, giving `(B, 2P, K)`."""
@@ -103,8 +121,14 @@ class Stencil(NamedTuple):
     def spread_products(self, values: torch.Tensor, features: torch.Tensor, table: torch.Tensor) -> None:
         """Add `(B, P, 2)` values times their particles' `(B, K)` features into a `(rows, 2, K)` table.
 
-        With the points sorted by cell, a cell's sum is a bag of features, so the products are never formed.
+        A CPU sorts the points by cell and sums a bag of features for each, so the products are never formed. A GPU
+        adds the products themselves, since it would have to stop and report how many cells there are.
         """
+        if not table.is_cpu:
+            products = (values[..., None] * features[:, None, None]).flatten(0, 1)
+            for corner, weights in zip(self.corners, self.weights, strict=True):
+                table[corner:].index_add_(0, self.cells, products * weights[:, None, None])
+            return
         cells, order = self.cells.sort(stable=True)
         occupied, counts = cells.unique_consecutive(return_counts=True)
         starts, occupied, particles = counts.cumsum(0) - counts, occupied.long(), order // self.flipped.shape[1]
@@ -120,7 +144,4 @@ class Stencil(NamedTuple):
 
 def even_size(size: float) -> int:
     """Return the smallest even number from `size` up that the FFT likes: one with no prime factor above 7."""
-    candidate = 2 * math.ceil(size / 2)
-    while 210**32 % candidate:
-        candidate += 2
-    return candidate
+    return fast_fft_size(size, (2, 3, 5, 7))

@@ -1,37 +1,50 @@
-"""3D volumes that a model holds in the molecule's frame, and their fit to a batch of particles."""
+"""3D volumes that a model holds in the molecule's frame, and their fit to a batch of particles.
 
-from collections.abc import Iterable, Iterator
+Write A(V) for the slice of a volume V on a particle's plane, times its whitened CTF. The particle's spectrum is
+
+    y = A(V₀) + Σⱼ eⱼ A(Nⱼ) + Σₖ cₖ A(Vₖ) + noise of variance 1.
+
+V₀ is the consensus. The seven nuisance volumes Nⱼ are its changes under a typical error of contrast, of rotation about
+each axis and of position along each, and their weights eⱼ have unit Gaussian priors. The K basis volumes Vₖ and their
+coefficients cₖ make the molecule's state. All is linear, so the likelihood needs only the inner products of the
+residual y - A(V₀) and those slices with each other: one small Gram matrix for each particle.
+"""
+
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
+from .devices import full_precision
 from .particle_batch import ParticleBatch, half_disc, polar_patches
 from .particle_slicing import Stencil, to_table
-from .precision import full_precision
 
 if TYPE_CHECKING:  # commands that run no network use this module, and need not load transformers
     from .configuration_nuvit import NUViTConfig
 
 CONTRAST_DEVIATION = 0.2
-NUISANCES = 7  # the consensus's contrast, three turns and three shifts
+NUM_NUISANCES = 7
+# The rows and columns of a Gram matrix. Contrast is the first of the nuisances.
+RESIDUAL, CONTRAST, NUISANCE, BASIS = 0, 1, slice(1, 1 + NUM_NUISANCES), slice(1 + NUM_NUISANCES, None)
+_SLICES = slice(1, None)  # both kinds
 _CPU_BATCH = 64
-ERRORS, BASIS = slice(1, 1 + NUISANCES), slice(1 + NUISANCES, None)  # columns of a design
+
+Tables = tuple[torch.Tensor, torch.Tensor]
 
 
 class SliceFit(NamedTuple):
     """A batch beside the slices of the model's volumes, at P points that are ordered patch by patch.
 
     Attributes:
-        design: `(B, 2P, M)` real vectors, oriented as `stencil` says. The columns are the particles less the
-            consensus; its change under a typical error of each kind (`ERRORS`); and the K volumes (`BASIS`).
-        patch_grams, gram: Its inner products over each patch, `(B, T, M, M)`, and over all of them, `(B, M, M)`.
-        posterior: `(B, M - 1)` the other columns' best weights for the first, under a unit Gaussian prior on each.
+        vectors: `(B, 2P, M)` the `RESIDUAL`, then the `NUISANCE` and `BASIS` slices, oriented as `stencil` says.
+        patch_grams, gram: Their inner products over each patch, `(B, T, M, M)`, and over all of them, `(B, M, M)`.
+        posterior: `(B, M - 1)` the slices' most probable weights, under a unit Gaussian prior on each.
         points, ctf: `(P, 2)` and `(B, P)`.
         basis_table: The K volumes' spectra: the only field with a gradient.
     """
 
-    design: torch.Tensor
+    vectors: torch.Tensor
     patch_grams: torch.Tensor
     gram: torch.Tensor
     posterior: torch.Tensor
@@ -41,55 +54,78 @@ class SliceFit(NamedTuple):
     basis_table: torch.Tensor
 
     @property
+    def nuisances(self) -> torch.Tensor:
+        """The `(B, 7)` most probable weights e."""
+        return self.posterior[:, :NUM_NUISANCES]
+
+    @property
     def contrast(self) -> torch.Tensor:
         """Each particle's `(B,)` contrast relative to the consensus."""
-        return (1 + CONTRAST_DEVIATION * self.posterior[:, 0]).clamp(0.3, 3)
+        return (1 + CONTRAST_DEVIATION * self.nuisances[:, 0]).clamp(0.3, 3)
 
-    def best_errors(self, matches: torch.Tensor) -> torch.Tensor:
-        """Return the `(B, 7)` errors that best explain a misfit, from its `(B, 7)` inner products with theirs."""
-        return _solve_with_prior(self.gram[:, ERRORS, ERRORS], matches)
+    @property
+    def coefficients(self) -> torch.Tensor:
+        """The `(B, K)` most probable coefficients c, for a contrast of 1."""
+        return self.posterior[:, NUM_NUISANCES:] / self.contrast[:, None]
 
-    def normal_equations(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return G, `(B, K, K)`, and b, `(B, K)`, such that a state with coefficients c has the gain b·c - cᵀGc / 2."""
-        shared = self.gram[:, ERRORS]
-        reduced = self.gram - shared.mT @ _solve_with_prior(shared[..., ERRORS], shared)
-        contrast = self.contrast[:, None]
-        return reduced[:, BASIS, BASIS] * contrast[:, None] ** 2, reduced[:, 0, BASIS] * contrast
+    def consensus_scale(self) -> torch.Tensor:
+        """Return the `(B,)` plain least-squares scale of the consensus in each image, with no prior."""
+        energy = self.gram[:, CONTRAST, CONTRAST].clamp(min=1e-12)
+        return 1 + CONTRAST_DEVIATION * self.gram[:, RESIDUAL, CONTRAST] / energy
 
-    def gain(self, squares: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
-        """Return how much a prediction raises the `(B,)` log likelihood, when errors of contrast and pose are allowed.
+    def unexplained(self) -> torch.Tensor:
+        """Return the `(B,)` sum of squares that no mixture of the slices explains."""
+        return self.gram[:, RESIDUAL, RESIDUAL] - (self.posterior * self.gram[:, RESIDUAL, _SLICES]).sum(1)
+
+    def best_nuisances(self, state_overlaps: torch.Tensor | float = 0.0) -> torch.Tensor:
+        """Return the `(B, 7)` most probable weights e, given a state or, by default, a rigid molecule.
 
         Args:
-            squares, overlaps: Its `(B,)` squared norm, and its `(B, 8)` inner products with the first eight columns.
+            state_overlaps: The `(B, 7)` inner products of the state's slice with the nuisances'.
         """
-        before = self.gram[:, 0, ERRORS]
-        after = before - overlaps[:, ERRORS]
-        explained = (after * self.best_errors(after) - before * self.best_errors(before)).sum(1)
-        return overlaps[:, 0] + (explained - squares) / 2
+        return _solve_with_prior(self.gram[:, NUISANCE, NUISANCE], self.gram[:, RESIDUAL, NUISANCE] - state_overlaps)
 
-    def basis_gain(self, coefficients: torch.Tensor) -> torch.Tensor:
-        """Return the `gain` of the K volumes under `(B, K)` coefficients, differentiable in the volumes too."""
+    def normal_equations(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return G, `(B, K, K)`, and b, `(B, K)`, such that a state c has the `log_likelihood_ratio` b·c - cᵀGc / 2."""
+        shared = self.gram[:, NUISANCE]
+        reduced = self.gram - shared.mT @ _solve_with_prior(shared[..., NUISANCE], shared)
+        contrast = self.contrast[:, None]
+        return reduced[:, BASIS, BASIS] * contrast[:, None] ** 2, reduced[:, RESIDUAL, BASIS] * contrast
+
+    def log_likelihood_ratio(self, squares: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
+        """Return the `(B,)` log likelihood of a state less the consensus's, with the nuisances integrated out.
+
+        Args:
+            squares: The `(B,)` squared norm of the slice by which the state differs from the consensus.
+            overlaps: That slice's `(B, 8)` inner products with the residual and the nuisances' slices.
+        """
+        before, moved = self.gram[:, RESIDUAL, NUISANCE], overlaps[:, NUISANCE]
+        explained = ((before - moved) * self.best_nuisances(moved) - before * self.best_nuisances()).sum(1)
+        return overlaps[:, RESIDUAL] + (explained - squares) / 2
+
+    def basis_likelihood_ratio(self, coefficients: torch.Tensor) -> torch.Tensor:
+        """Return the `log_likelihood_ratio` of `(B, K)` coefficients, differentiable in the basis volumes too."""
         overlaps = (coefficients[:, :, None] * self.gram[:, BASIS]).sum(1)
-        gain = self.gain((overlaps[:, BASIS] * coefficients).sum(1), overlaps)
+        ratio = self.log_likelihood_ratio((overlaps[:, BASIS] * coefficients).sum(1), overlaps)
         if not self.basis_table.requires_grad:
-            return gain
-        errors = self.best_errors(self.gram[:, 0, ERRORS] - overlaps[:, ERRORS].detach())
-        weights = torch.cat([torch.ones_like(errors[:, :1]), -errors, -coefficients.detach()], 1)
-        return gain + _VolumeGradient.apply(self.basis_table, self, weights)
+            return ratio
+        nuisances = self.best_nuisances(overlaps[:, NUISANCE].detach())
+        weights = torch.cat([torch.ones_like(nuisances[:, :1]), -nuisances, -coefficients.detach()], 1)
+        return ratio + _VolumeGradient.apply(self.basis_table, self, weights)
 
 
 class _VolumeGradient(torch.autograd.Function):
-    """Adds nothing, but sends the gain's gradient to the volumes: the misfit, backprojected with the coefficients."""
+    """Adds nothing, but gives the basis volumes their gradient: the misfit, backprojected with the coefficients."""
 
     @staticmethod
     def forward(context: Any, table: torch.Tensor, fit: SliceFit, weights: torch.Tensor) -> torch.Tensor:
-        context.inputs = (fit.design, fit.stencil, weights, table.shape)
+        context.inputs = (fit.vectors, fit.stencil, weights, table.shape)
         return weights.new_zeros(len(weights))
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        design, stencil, weights, shape = context.inputs
-        misfit, table = (weights[:, None] @ design.mT).view(len(design), -1, 2), gradient.new_zeros(shape)
+        vectors, stencil, weights, shape = context.inputs
+        misfit, table = (weights[:, None] @ vectors.mT).view(len(vectors), -1, 2), gradient.new_zeros(shape)
         stencil.spread_products(misfit, -gradient[:, None] * weights[:, BASIS], table)
         return table, None, None
 
@@ -102,8 +138,8 @@ def _solve_with_prior(gram: torch.Tensor, matches: torch.Tensor) -> torch.Tensor
 class FourierVolumes(nn.Module):
     """A consensus and K further volumes, stored as the voxels inside a mask on a box of `config.image_size`.
 
-    `analysis.model_volumes` fills them. `fixed` holds the consensus's changes under the errors, the first being the
-    consensus times `CONTRAST_DEVIATION`. The K volumes are `weight · scale`.
+    `cryoem.projection.VolumeStart` fills them. `fixed` holds the nuisance volumes, of which the first is the
+    consensus times `CONTRAST_DEVIATION`. The basis volumes are `weight · scale`.
     """
 
     voxels: torch.Tensor
@@ -116,23 +152,33 @@ class FourierVolumes(nn.Module):
         self.patches = (config.image_size, config.num_rings, config.num_wedges)
         count = config.num_voxels or self.box_size**3
         self.register_buffer("voxels", torch.empty(count, dtype=torch.int64))
-        self.register_buffer("fixed", torch.empty(NUISANCES, count, dtype=torch.float32))
+        self.register_buffer("fixed", torch.empty(NUM_NUISANCES, count, dtype=torch.float32))
         self.register_buffer("scale", torch.empty(count, dtype=torch.float32))
         self.weight = nn.Parameter(torch.empty(config.num_volumes, count))
+        self._kept: tuple[torch.Tensor, int, torch.Tensor] | None = None
 
     def unmask(self, values: torch.Tensor) -> torch.Tensor:
         """Turn `(n, voxels)` values into `(n, D, D, D)` volumes."""
         volumes = values.new_zeros(len(values), self.box_size**3).index_copy(1, self.voxels, values)
         return volumes.unflatten(1, (self.box_size,) * 3)
 
-    def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the spectra of a design's columns, the first a placeholder, and the K volumes' with a gradient."""
-        fixed, basis = (
-            to_table(self.unmask(x.float()), self.grid_size) for x in (self.fixed, self.weight * self.scale)
-        )
+    def tables(self) -> Tables:
+        """Return the spectra behind a fit's `vectors`, the first a placeholder, and the basis's with a gradient."""
+        fixed, basis = self._fixed_table(), self._table(self.weight * self.scale)
         return torch.cat([fixed[..., :1], fixed, basis.detach()], 2), basis
 
-    def forward(self, batch: ParticleBatch, tables: tuple[torch.Tensor, torch.Tensor] | None = None) -> SliceFit:
+    def _table(self, values: torch.Tensor) -> torch.Tensor:
+        return to_table(self.unmask(values.float()), self.grid_size)
+
+    def _fixed_table(self) -> torch.Tensor:
+        """Training asks for the same table at every step, so it is kept until `fixed` is replaced or written to."""
+        if not self.training or torch.is_inference_mode_enabled():
+            return self._table(self.fixed)
+        if self._kept is None or self._kept[0] is not self.fixed or self._kept[1] != self.fixed._version:
+            self._kept = self.fixed, self.fixed._version, self._table(self.fixed)
+        return self._kept[2]
+
+    def forward(self, batch: ParticleBatch, tables: Tables | None = None) -> SliceFit:
         """Fit the batch. Passing `tables` saves transforming volumes that have not changed."""
         all_points = half_disc(self.box_size, batch.ctf.device)
         if batch.spectra.shape[1:] != all_points.shape:
@@ -143,18 +189,16 @@ class FourierVolumes(nn.Module):
             order = members.flatten()
             points, ctf = all_points[order], batch.ctf.float().index_select(1, order) * is_point.flatten()
             stencil = Stencil.of(batch.rotations, points, self.box_size, self.grid_size).scaled(ctf)
-            design = stencil.gather(table)
+            vectors = stencil.gather(table)
             spectra = stencil.oriented(batch.spectra.float().index_select(1, order)).flatten(1)
-            design[..., 0] = spectra - design[..., 1] / CONTRAST_DEVIATION
-            by_patch = design.view(len(design), len(members), -1, design.shape[2])
+            vectors[..., RESIDUAL] = spectra - vectors[..., CONTRAST] / CONTRAST_DEVIATION
+            by_patch = vectors.view(len(vectors), len(members), -1, vectors.shape[2])
             patch_grams = by_patch.mT @ by_patch
             gram = patch_grams.sum(1)
-            posterior = _solve_with_prior(gram[:, 1:, 1:], gram[:, 0, 1:])
-        return SliceFit(design, patch_grams, gram, posterior, points, ctf, stencil, basis_table)
+            posterior = _solve_with_prior(gram[:, _SLICES, _SLICES], gram[:, RESIDUAL, _SLICES])
+        return SliceFit(vectors, patch_grams, gram, posterior, points, ctf, stencil, basis_table)
 
-    def fit_all(self, batches: Iterable[ParticleBatch]) -> Iterator[tuple[ParticleBatch, SliceFit]]:
-        """Fit particles without training, a few at a time so that their slices stay in the cache."""
-        tables, device = self.tables(), self.weight.device
-        for batch in batches:
-            for part in batch.to(device).split(_CPU_BATCH if device.type == "cpu" else len(batch.ctf)):
-                yield part, self(part, tables)
+    def fit_each(self, batch: ParticleBatch, tables: Tables) -> Iterator[tuple[ParticleBatch, SliceFit]]:
+        """Fit a large batch without training. A CPU takes a few at a time, so that their slices stay in its cache."""
+        for part in batch.split(_CPU_BATCH) if batch.ctf.is_cpu else [batch]:
+            yield part, self(part, tables)

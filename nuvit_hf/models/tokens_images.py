@@ -1,23 +1,31 @@
-"""The ways in which an image becomes tokens.
+"""The ways in which an image becomes tokens."""
 
-Each tokenizer returns `(B, T, hidden)` tokens and their `(T, 2)` positions (y, x) within ±1.
-"""
+from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import nn
 
 from .cache import cached_tables
-from .configuration_nuvit import NUViTConfig
-from .grids import Grid
-from .precision import full_precision
+from .devices import constant, full_precision
+from .grids import Grid, describe_descriptor
+from .tokens import Tokenizer, require_divisible
+from .transform import conform, sample_spectrum
 from .wave_packets import Band, wave_packets
 
-_OPPONENT_COLOURS = ((1 / 3, 1 / 3, 1 / 3), (1.0, 0.0, -1.0), (-0.75, 1.5, -0.75))  # brightness first
+if TYPE_CHECKING:
+    from .configuration_nuvit import NUViTConfig
+
+# A 3 × 3 matrix, row by row, from RGB to brightness, red against blue, and green against both.
+_OPPONENT_COLOURS = (1 / 3, 1 / 3, 1 / 3, 1.0, 0.0, -1.0, -0.75, 1.5, -0.75)
 _AMPLITUDE_FLOOR = 1e-4  # below this, a phase is rounding error
 _PACKET_FLOOR = 0.02  # in standard deviations of the pixels; about the noise of an 8-bit picture
-_TYPICAL_PACKET = 0.075
+_TYPICAL_PACKET = 0.075  # dividing by it brings the packets' logarithms near 0
+# In radians per pixel, where Nyquist is π. The finest wedges fill the top octave of the grid, and the low-pass disc
+# keeps what a map at half the resolution can hold.
+_FINEST_FREQUENCY, _LOW_PASS_WIDTH = 2.2, 0.9
 
 
 def _patches(values: torch.Tensor, size: int) -> torch.Tensor:
@@ -38,32 +46,112 @@ def _patch_frequencies(grid: Grid, size: int, device: torch.device) -> torch.Ten
     return torch.tensor(points.mean((1, 3)).reshape(-1, 2), dtype=torch.float32, device=device)
 
 
-class PixelTokens(nn.Module):
-    """Square patches of pixels: a plain ViT."""
+class ImageTokenizer(Tokenizer):
+    """Tokens of images, which it brings to the config's size and channels."""
 
-    def __init__(self, config: NUViTConfig) -> None:
-        super().__init__()
-        self.patch_size = config.patch_size
-        self.projection = nn.Linear(config.num_channels * config.patch_size**2, config.hidden_size)
-
-    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        tokens = self.projection(_patches(images[..., None], self.patch_size).to(self.projection.weight.dtype))
-        return tokens, _cell_centres(images.shape[-1] // self.patch_size, images.device)
-
-
-class SpectralTokens(nn.Module):
-    """The paper's tokens: two for each patch of the grid, amplitude and phase or real and imaginary part."""
+    inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    settings: ClassVar[tuple[str, ...]] = ("num_channels", "resampling", "patch_size")
 
     def __init__(self, config: NUViTConfig) -> None:
         super().__init__()
         self.config = config
+
+    @classmethod
+    def check(cls, config: NUViTConfig) -> None:
+        require_divisible(config, "image_size", "patch_size")
+
+    def conformed(self, pixel_values: torch.Tensor | None) -> torch.Tensor:
+        """Bring normalised `(B, C, H, W)` images to `(B, num_channels, image_size, image_size)`."""
+        config = self.config
+        if pixel_values is None:
+            raise ValueError(f"A model with {config.token_kind} tokens needs pixel_values.")
+        if pixel_values.ndim != 4:
+            spectra = f", or spectra (B, {config.num_channels}, shells, angles, 2)" if self.reads_spectrum else ""
+            raise ValueError(
+                f"pixel_values has shape {tuple(pixel_values.shape)}, but must be images (B, C, H, W){spectra}."
+            )
+        if not (pixel_values.is_floating_point() or pixel_values.is_complex()):
+            raise ValueError(f"pixel_values has type {pixel_values.dtype}. Normalise the images, or use the processor.")
+        return conform(pixel_values, config.num_channels, config.image_size, config.resampling)
+
+
+class PixelTokens(ImageTokenizer):
+    """Square patches of pixels: a plain ViT."""
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__(config)
+        self.projection = nn.Linear(config.num_channels * config.patch_size**2, config.hidden_size)
+
+    def forward(self, pixel_values: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        images, size = self.conformed(pixel_values), self.config.patch_size
+        if images.is_complex():
+            raise ValueError("Pixel tokens take real images. For complex ones, choose another token_kind.")
+        tokens = self.projection(_patches(images[..., None], size).to(self.projection.weight.dtype))
+        return tokens, _cell_centres(images.shape[-1] // size, images.device)
+
+
+class GridTokenizer(ImageTokenizer):
+    """Tokens of a spectrum that was sampled on the config's grid, by the processor or here. Subclasses `embed` it."""
+
+    inputs = ("pixel_values", "grid")
+    settings = (
+        *ImageTokenizer.settings,
+        *("grid_kind", "num_shells", "num_angles", "max_frequency", "full_turn", "nufft_backend"),
+    )
+    reads_spectrum = True
+    _has_checked_grid = False
+
+    def embed(self, spectra: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the tokens and positions of `(B, C, shells, angles, 2)` float32 samples on this grid."""
+        raise NotImplementedError
+
+    def forward(
+        self, pixel_values: torch.Tensor | None = None, grid: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        config, spectra = self.config, pixel_values
+        if spectra is None or spectra.ndim != 5 or (spectra.shape[1], spectra.shape[4]) != (config.num_channels, 2):
+            spectra = sample_spectrum(self.conformed(pixel_values), config.grid, config.nufft_backend)
+        if grid is not None:
+            self._check_grid(grid)
+        shells, angles = spectra.shape[2:4]
+        return self.embed(spectra.float(), config.grid._replace(num_shells=shells, num_angles=angles))
+
+    def _check_grid(self, descriptor: torch.Tensor) -> None:
+        """Refuse another processor's output. Training on a GPU checks one batch, since each check would stall it."""
+        if self.training and self._has_checked_grid and not descriptor.is_cpu:
+            return
+        expected = self.config.grid.descriptor()
+        agrees = (descriptor == descriptor.new_tensor(expected)).all(-1)
+        if torch.compiler.is_compiling():
+            torch._assert_async(agrees.all(), "The processor's grid is not the model's.")
+            return
+        if not agrees.all():
+            raise ValueError(
+                f"The processor sampled {describe_descriptor(descriptor[~agrees][0].tolist())}, but the model expects "
+                f"{describe_descriptor(expected)}. Use NUViTImageProcessor.from_config(model.config)."
+            )
+        self._has_checked_grid = self.training
+
+
+class SpectralTokens(GridTokenizer):
+    """The paper's tokens: two for each patch of the grid, amplitude and phase or real and imaginary part."""
+
+    settings = (*GridTokenizer.settings, "representation", "channel_embedding")
+
+    def __init__(self, config: NUViTConfig) -> None:
+        super().__init__(config)
         points = config.num_channels * config.patch_size**2
         widths = (1, 1) if config.representation == "real_imaginary" else (1, 2)
         # A bias for each kind of token would be a channel embedding too, and could not be switched off.
         self.projections = nn.ModuleList(nn.Linear(points * n, config.hidden_size, bias=False) for n in widths)
         self.channel_embedding = nn.Embedding(2, config.hidden_size) if config.channel_embedding else None
 
-    def forward(self, spectra: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    @classmethod
+    def check(cls, config: NUViTConfig) -> None:
+        require_divisible(config, "num_shells", "patch_size")
+        require_divisible(config, "num_angles", "patch_size")
+
+    def embed(self, spectra: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
         size = self.config.patch_size
         if grid.num_shells % size or grid.num_angles % size:
             raise ValueError(
@@ -96,24 +184,27 @@ class LocalLayer(nn.Module):
         return values + self.convolution(nn.functional.gelu(normalised))
 
 
-class WavePacketTokens(nn.Module):
+class WavePacketTokens(GridTokenizer):
     """One token for each place in the image, made from the wave packets around it.
 
     Every token has 2 × 2 cells. A cell projects the packets of all scales that lie in it, and a token the cells in and
     beside it. Colour is read as brightness and two differences, and the finest scale sees brightness alone.
     """
 
+    settings = (
+        *GridTokenizer.settings,
+        *("num_scales", "num_orientations", "stem_size", "num_cell_layers", "num_token_layers"),
+    )
+
     def __init__(self, config: NUViTConfig) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config)
         cells, turns = 2 * config.image_size // config.patch_size, 2 if config.full_turn else 1
-        finest = (
-            config.patch_size * config.max_frequency / 4
-        )  # positions across a cell: one per two band-limited pixels
+        # The finest packets lie two pixels apart, or further on a narrower grid. This many fit across a cell.
+        finest = config.patch_size * config.max_frequency / 4
         steps = [max(1, round(finest / 2**scale)) for scale in range(config.num_scales)]
-        self.low_pass = Band(0.9 * config.max_frequency, 0, cells * steps[0])
+        self.low_pass = Band(_LOW_PASS_WIDTH * config.max_frequency, 0, cells * steps[0])
         self.bands = [
-            Band(2.2 * config.max_frequency / 2**scale, config.num_orientations, cells * step)
+            Band(_FINEST_FREQUENCY * config.max_frequency / 2**scale, config.num_orientations, cells * step)
             for scale, step in enumerate(steps)
         ]
         self.fine_channels = 1 if config.num_channels == 3 else config.num_channels
@@ -133,6 +224,22 @@ class WavePacketTokens(nn.Module):
         )
         self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
+    @classmethod
+    def check(cls, config: NUViTConfig) -> None:
+        super().check(config)
+        shells, angles = config.num_shells, config.num_angles
+        radial_steps = shells if config.grid_kind == "polar" else min(shells, angles) // 4
+        if 2**config.num_scales > radial_steps or 2 * config.num_orientations > angles:
+            raise ValueError(
+                f"A grid of {shells} × {angles} is too coarse for these wave packets. "
+                "Raise num_shells and num_angles, or lower num_scales and num_orientations."
+            )
+
+    @classmethod
+    def scaled_grid(cls, num_shells: int, num_angles: int, factor: float) -> dict[str, int]:
+        """Keep the grid's density, since a packet is an integral over it."""
+        return {"num_shells": round(num_shells * factor), "num_angles": round(num_angles * factor)}
+
     def features(self, spectra: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
         """Map `(B, C, shells, angles, 2)` spectra to one `(B, features, side, side)` map per scale.
 
@@ -140,7 +247,7 @@ class WavePacketTokens(nn.Module):
         """
         count, flat = spectra.shape[0], spectra.flatten(2)
         if self.config.num_channels == 3:
-            flat = flat.new_tensor(_OPPONENT_COLOURS) @ flat
+            flat = constant(flat.device, flat.dtype, *_OPPONENT_COLOURS).view(3, 3) @ flat
         table = flat.permute(2, 1, 0).contiguous()
 
         def as_map(values: torch.Tensor) -> torch.Tensor:
@@ -156,7 +263,7 @@ class WavePacketTokens(nn.Module):
         maps[0] = torch.cat([as_map(low_pass), maps[0]], -1)
         return [values.contiguous().permute(0, 3, 1, 2) for values in maps]  # channels last, which convolves fastest
 
-    def forward(self, spectra: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    def embed(self, spectra: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
         with full_precision(spectra):
             maps = self.features(spectra, grid)
         dtype = self.layernorm.weight.dtype

@@ -4,6 +4,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from .cache import cached_tables
+from .devices import constant
 from .grids import Grid
 from .nufft import NUFFT, GriddingPlan, plan_gridding, traceable_transform
 
@@ -36,7 +37,7 @@ def conform(images: torch.Tensor, num_channels: int, image_size: int, resampling
         )
     images, channels = images.float(), images.shape[1]
     if (channels, num_channels) == (3, 1):
-        images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+        images = (images * constant(images.device, images.dtype, *_LUMA)[:, None, None]).sum(1, keepdim=True)
     elif channels not in (1, num_channels):
         raise ValueError(f"The image has {channels} channels, but the model takes {num_channels}, or a gray image.")
     if resampling == "fourier":

@@ -18,6 +18,8 @@ from .grids import Grid
 
 _KERNEL_WIDTH = 3
 _OVERSAMPLING = 1.4
+# A wedge is a Gaussian in log radius and in angle. These standard deviations make neighbouring wedges overlap.
+_LOG_RADIUS_WIDTH, _ANGLE_WIDTH = 0.45, 0.75  # an octave is 0.69; in steps between orientations
 _WINDOW_FLOOR = 0.05  # windows are lowered by this much, which ends their tails
 
 
@@ -40,7 +42,8 @@ class Band(NamedTuple):
             step = math.pi / self.orientations
             directions = np.arange(self.orientations * (2 if full_turn else 1))[:, None] * step - math.pi / 2
             angle = (np.arctan2(*points.T) - directions + math.pi) % (2 * math.pi) - math.pi
-            exponent = (np.log(np.maximum(radius, 1e-9) / self.frequency) / 0.45) ** 2 + (angle / (0.75 * step)) ** 2
+            log_radius = np.log(np.maximum(radius, 1e-9) / self.frequency)
+            exponent = (log_radius / _LOG_RADIUS_WIDTH) ** 2 + (angle / (_ANGLE_WIDTH * step)) ** 2
         return np.maximum(np.exp(-exponent / 2) - _WINDOW_FLOOR, 0) / (1 - _WINDOW_FLOOR)
 
     def positions(self, image_size: int) -> NDArray[np.float64]:

@@ -38,8 +38,6 @@ class About(BaseModel):
 
 def _compute(record: dict[str, Any]) -> str:
     last = record["history"][-1]
-    if "core_seconds" not in last:
-        return record["hardware"]
     seconds, unit = (
         (last["core_seconds"], "core-")
         if re.fullmatch(r"[^×]* core\(s\)", record["hardware"])
@@ -59,7 +57,7 @@ def model_card(
 ) -> str:
     """Return a README with Hub metadata. `name` is what its snippet loads; a model that no run made has no record."""
     is_classifier = config.architectures == ["NUViTForImageClassification"]
-    takes_particles = config.token_kind == "slices" or bool(config.map_layout)
+    takes_particles = config.tokens.needs_poses or bool(config.map_layout)
     dataset = about.dataset or (record and record.get("hub_data"))
     scores = about.results or (record["results"] if record and is_classifier else {})
     results = [

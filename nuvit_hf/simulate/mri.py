@@ -1,7 +1,7 @@
 """An MRI acquisition of a magnitude image: coils, phase, sampling and noise."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import scipy.fft
@@ -12,6 +12,14 @@ from nuvit_hf.io.errors import needs_extra
 
 _CENTRE_SHARE = 0.32  # of the measured lines: 8% of all lines at 4×, as in fastMRI
 _COIL_RADIUS = 1.5  # in half widths of the image
+
+
+class Exam(NamedTuple):
+    """The coils' `(coils, size, size)` maps, the measured columns, and the noise for images whose maximum is 1."""
+
+    sensitivities: NDArray[np.complex64]
+    measured: NDArray[np.bool_]
+    noise: NDArray[np.complex64]
 
 
 class Acquisition(BaseModel):
@@ -38,6 +46,14 @@ class Acquisition(BaseModel):
         angles, radii = np.arange(spokes) * math.pi / spokes, (np.arange(2 * size) - size) * math.pi / size
         return (radii[:, None] * np.stack([np.sin(angles), np.cos(angles)], -1)[:, None]).astype(np.float32)
 
+    def draw(self, slices: int, size: int, rng: np.random.Generator) -> Exam:
+        """Draw all that is random about measuring one scan of this many `(size, size)` slices."""
+        maps, trajectory = sensitivities(size, self.coils, rng), self.trajectory(size)
+        measured = self._columns(size, rng) if trajectory is None else np.ones(1, bool)
+        shape = (slices, self.coils, *((size, size) if trajectory is None else trajectory.shape[:2]))
+        noise = rng.standard_normal((*shape, 2), np.float32).view(np.complex64)[..., 0]
+        return Exam(maps, measured, noise * (self.noise * size / math.sqrt(2)))
+
     def measure(self, images: NDArray[np.floating], rng: np.random.Generator) -> NDArray[np.complex64]:
         """Measure the `(S, size, size)` slices of one scan.
 
@@ -45,18 +61,17 @@ class Acquisition(BaseModel):
             `(S, coils, size, size)` centred k-space with zeros in the gaps, or `(S, coils, spokes, 2 · size)`.
         """
         size = images.shape[-1]
-        coil_images = images[:, None].astype(np.float32) * sensitivities(size, self.coils, rng)
+        exam = self.draw(len(images), size, rng)
+        coil_images = images[:, None].astype(np.float32) * exam.sensitivities
         if (trajectory := self.trajectory(size)) is None:
-            axes, measured = (2, 3), self._columns(size, rng)
+            axes = (2, 3)
             values = scipy.fft.fftshift(scipy.fft.fft2(scipy.fft.ifftshift(coil_images, axes)), axes)
         else:
             with needs_extra("mri"):
                 import finufft
             ky, kx = np.ascontiguousarray(trajectory.reshape(-1, 2).T)
             values = finufft.nufft2d2(ky, kx, coil_images.reshape(-1, size, size), eps=1e-4, nthreads=1)
-            values, measured = values.reshape(*coil_images.shape[:2], *trajectory.shape[:2]), np.ones(1, bool)
-        noise = rng.standard_normal((*values.shape, 2), np.float32).view(np.complex64)[..., 0]
-        return (values + noise * float(self.noise * images.max() * size / math.sqrt(2))) * measured
+        return (values.reshape(exam.noise.shape) + exam.noise * float(images.max())) * exam.measured
 
     def _columns(self, size: int, rng: np.random.Generator) -> NDArray[np.bool_]:
         count = math.ceil(size / self.acceleration)

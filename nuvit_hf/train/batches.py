@@ -1,107 +1,94 @@
 """Decoded inputs, served a whole batch at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from nuvit_hf.train.examples import Arrays, Rows
+from nuvit_hf.train.rows import Arrays, Rows
 
-Batch = dict[str, torch.Tensor]
-
-DRAWS = 14
-
-
-def count_examples(arrays: Arrays) -> int:
-    """Return how many examples the arrays hold. A scan has several rows of pixel values."""
-    return len(arrays.get("slice_counts", next(iter(arrays.values()))))
-
-
-def in_chunks(arrays: Arrays, size: int, first: int = 0) -> Iterator[Arrays]:
-    """Yield the arrays `size` examples at a time, from the `first` on."""
-    examples = BatchedArrays(arrays)
-    for start in range(first, len(examples), size):
-        yield examples.take(examples.rows[start : start + size])
+Batch = dict[str, Any]
+Draw = Callable[[np.random.Generator, int, int], NDArray[np.float32]]
 
 
 class BatchedArrays(torch.utils.data.Dataset):
     """A data set that hands a `DataLoader` finished batches from the arrays, or from some of their `rows`.
 
-    `augment` changes images according to `(B, DRAWS)` uniform numbers and the epoch. An example's numbers depend only
-    on the seed, the epoch and its row, so a resumed run repeats them exactly.
+    Each array has a row for each example, except that a scan has `slice_counts` rows of `pixel_values`.
     """
 
-    def __init__(
-        self,
-        arrays: Arrays,
-        rows: Rows | None = None,
-        augment: Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor] | None = None,
-        seed: int = 0,
-    ) -> None:
-        self.arrays, self.augment, self.seed = arrays, augment, seed
-        self.rows = np.arange(count_examples(arrays)) if rows is None else rows
-        self._slice_ends = arrays["slice_counts"].cumsum() if "slice_counts" in arrays else None
-        self.set_epoch(0)
+    def __init__(self, arrays: Arrays, rows: Rows | None = None) -> None:
+        self.arrays, counts = arrays, arrays.get("slice_counts")
+        self.rows = np.arange(len(next(iter(arrays.values())) if counts is None else counts)) if rows is None else rows
+        self._slice_ends = None if counts is None else counts.cumsum()
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Draw the epoch's augmentation."""
-        self.epoch = epoch
-        if self.augment is not None:
-            self._draws = np.random.default_rng([self.seed, epoch]).random((len(self), DRAWS), np.float32)
-
-    def take(self, rows: Rows) -> Arrays:
-        """Copy out these examples, each scan with all of its slices."""
+    def take(self, rows: Rows) -> Batch:
+        """Copy out these rows of the arrays as tensors, each scan with all of its slices."""
         slices = rows
         if self._slice_ends is not None:
             counts = self.arrays["slice_counts"][rows]
             slices = np.repeat(self._slice_ends[rows] - counts.cumsum(), counts) + np.arange(counts.sum())
-        return {name: array[slices if name == "pixel_values" else rows] for name, array in self.arrays.items()}
+        return {
+            name: torch.from_numpy(x[slices if name == "pixel_values" else rows]) for name, x in self.arrays.items()
+        }
 
     def __getitems__(self, positions: Sequence[int] | Rows) -> Batch:
-        index = np.asarray(positions)
-        batch = {name: torch.from_numpy(array) for name, array in self.take(self.rows[index]).items()}
-        if self.augment is not None and "pixel_values" in batch:
-            draws = torch.from_numpy(self._draws[index]).repeat_interleave(batch.get("slice_counts", 1), 0)
-            batch["pixel_values"] = self.augment(batch["pixel_values"], draws, self.epoch)
-        return batch
-
-
-def keep_batch(batch: Batch | list[Batch]) -> Batch:
-    """The collator for data sets that make their own batches, and return one alone or as a list of one."""
-    return batch[0] if isinstance(batch, list) else batch
+        return self.take(self.rows[np.asarray(positions)])
 
 
 class Steps(torch.utils.data.Dataset):
-    """Item `step · parts + part` is one process's part of a step's batch. It depends only on the seed and the epoch.
+    """An epoch as a list of steps, each cut into `parts`. Item `step · parts + part` is one part's batch.
 
-    A part's "share" is its weight in the mean over the processes, so that parts of unequal size add up to the batch.
-    With a `noise_size`, each example also gets that many standard normal numbers as "noise".
+    A step depends only on the seed and the epoch, so it is the same after a kill and with any number of parts. Besides
+    its examples, an item has the "epoch"; the "draws" for their rows, which stay a NumPy array on the host; and its
+    "share", the weight that makes the mean over parts of unequal size the mean over the whole batch.
+
+    Args:
+        draw: From the epoch's generator, the epoch and the count of examples to a row of random numbers for each.
+        stride: If not 0, whoever takes an item will take the one this far on next, which a thread reads meanwhile.
     """
 
-    def __init__(self, examples: BatchedArrays, batch_size: int, parts: int, seed: int, noise_size: int = 0) -> None:
+    def __init__(
+        self, examples: BatchedArrays, batch_size: int, parts: int, seed: int, draw: Draw, stride: int = 0
+    ) -> None:
         self.examples, self.batch_size, self.parts = examples, batch_size, parts
-        self.seed, self.noise_size = seed, noise_size
+        self.seed, self.draw, self.stride = seed, draw, stride
+        self._reader = ThreadPoolExecutor(1)
         self.set_epoch(0)
 
     def __len__(self) -> int:
         return math.ceil(len(self.examples) / self.batch_size) * self.parts
 
     def set_epoch(self, epoch: int) -> None:
-        """Draw the epoch's order, noise and augmentation."""
+        """Draw the epoch's order and random numbers."""
         rng = np.random.default_rng([self.seed, epoch, 1])
-        self._order = rng.permutation(len(self.examples))
-        self._noise = rng.standard_normal((len(self.examples), self.noise_size), np.float32)
-        self.examples.set_epoch(epoch)
+        self._epoch, self._order = epoch, rng.permutation(len(self.examples))
+        self._draws = self.draw(rng, epoch, len(self.examples))
+        self._ahead: dict[int, Future[Batch]] = {}
 
     def __getitem__(self, index: int) -> Batch:
+        batch = self._ahead.pop(index).result() if index in self._ahead else self._read(index)
+        if self.stride and index + self.stride < len(self):
+            self._ahead = {index + self.stride: self._reader.submit(self._read, index + self.stride)}
+        return batch
+
+    def _read(self, index: int) -> Batch:
         step, part = divmod(index, self.parts)
         whole = self._order[step * self.batch_size :][: self.batch_size]
         own = whole[part :: self.parts]
-        share = torch.tensor(len(own) * self.parts / len(whole))
         positions = own if len(own) else whole[:1]  # a process with nothing to do still has to take the step
-        noise = {"noise": torch.from_numpy(self._noise[positions])} if self.noise_size else {}
-        return self.examples.__getitems__(positions) | noise | {"share": share}
+        batch = self.examples.__getitems__(positions)
+        draws = np.repeat(self._draws[positions], np.asarray(batch.get("slice_counts", 1)), 0)
+        return batch | {"epoch": self._epoch, "draws": draws, "share": len(own) * self.parts / len(whole)}
+
+
+def keep_batch(batch: Batch | list[Batch]) -> Batch:
+    """The collator for data sets that make their own batches, and return one alone or as a list of one."""
+    return batch[0] if isinstance(batch, list) else batch

@@ -8,10 +8,11 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments
 
-from nuvit_hf.train.processes import from_main, is_main, processes
+from nuvit_hf.train.processes import is_main, on_main, process_count, wait_for_all
 from nuvit_hf.train.stages import SAVE_SECONDS
 
 _COMPLETE = "complete"
+_STEPS_BETWEEN_MESSAGES = 10  # several processes go by the main one's clock, and asking it takes time
 logger = logging.getLogger(__name__)
 
 
@@ -22,10 +23,11 @@ class Checkpoints(TrainerCallback):
         self.saved_at = time.monotonic()
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_save |= from_main(time.monotonic() - self.saved_at > SAVE_SECONDS)
+        if process_count() == 1 or state.global_step % _STEPS_BETWEEN_MESSAGES == 0:
+            control.should_save |= on_main(lambda: time.monotonic() - self.saved_at > SAVE_SECONDS)
 
     def on_save(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
-        processes().wait_for_everyone()
+        wait_for_all()
         if is_main():
             Path(args.output_dir, f"checkpoint-{state.global_step}", _COMPLETE).touch()
         self.saved_at = time.monotonic()
@@ -34,12 +36,12 @@ class Checkpoints(TrainerCallback):
 def last_checkpoint(folder: Path) -> Path | None:
     """Return the newest whole checkpoint, and remove any that a kill cut short."""
     whole = {}
-    for path in folder.glob("checkpoint-*") if is_main() else ():
+    for path in folder.glob("checkpoint-*"):
         if (path / _COMPLETE).exists():
             whole[int(path.name.rpartition("-")[2])] = path.name
         else:
             shutil.rmtree(path)
-    if not (whole := from_main(whole)):
+    if not whole:
         return None
     logger.info("Resuming from step %d", max(whole))
     return folder / whole[max(whole)]

@@ -1,16 +1,15 @@
-"""The default recipes: a fixed table, keyed by the data and the device."""
+"""What the tasks' default recipes share: a fixed table of encoders, keyed by the images' size and the device."""
 
 import math
 from typing import NamedTuple
 
 import torch
 
-from nuvit_hf.train.examples import Survey
-from nuvit_hf.train.hardware import fastest_precision
+from nuvit_hf.train.hardware import fastest_precision, is_large
 from nuvit_hf.train.recipe import Settings
 
 
-class _Row(NamedTuple):
+class ImageRow(NamedTuple):
     """Settings for images of up to `max_side` pixels. A run sees about `examples_seen` images."""
 
     max_side: float
@@ -25,21 +24,17 @@ class _Row(NamedTuple):
     local_layers: int = 0
 
 
-_CPU = (
-    _Row(47, 32, 4, 96, 2, 64, 500_000, 40, 128),
-    _Row(math.inf, 64, 8, 64, 2, 32, 80_000, 100, 64, local_layers=1),
+_SMALL = (
+    ImageRow(47, 32, 4, 96, 2, 64, 500_000, 40, 128),
+    ImageRow(math.inf, 64, 8, 64, 2, 32, 80_000, 100, 64, local_layers=1),
 )
-_GPU = (
-    _Row(47, 32, 8, 192, 6, 96, 4_000_000, 100, 512),
-    _Row(95, 64, 8, 192, 6, 96, 4_000_000, 100, 512),
-    _Row(math.inf, 128, 8, 192, 6, 96, 4_000_000, 100, 256),
+_LARGE = (
+    ImageRow(47, 32, 8, 192, 6, 96, 4_000_000, 100, 512),
+    ImageRow(95, 64, 8, 192, 6, 96, 4_000_000, 100, 512),
+    ImageRow(math.inf, 128, 8, 192, 6, 96, 4_000_000, 100, 256),
 )
 _HEAD_WIDTH = 24
 _MIN_STEPS, _ENOUGH_STEPS = 100, 1200
-# For images of 64 pixels or more that are seen this many times, and would otherwise be learned by heart.
-_MANY_EPOCHS = 30
-_DISTORTIONS = {"shift": 1 / 8, "tilt": 20, "zoom": 0.2, "mirror": 0.35, "contrast": 0.3}
-_CALM_FRACTION, _CALM_STEPS = 0.15, 200  # whichever is longer
 
 
 def encoder_settings(width: int, layers: int) -> Settings:
@@ -62,39 +57,38 @@ def schedule(count: int, examples_seen: int, max_epochs: int, max_batch: int, de
     return {"epochs": epochs, "batch_size": batch_size, "precision": fastest_precision(device)}
 
 
-def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
-    """Return the recipe for `count` training images, built around the model settings that are already `chosen`."""
-    side, slices = chosen.get("image_size", survey.side), survey.num_slices
-    row = next(row for row in (_CPU if device.type == "cpu" else _GPU) if side <= row.max_side)
+def image_row(side: int, device: torch.device) -> ImageRow:
+    """Return the table's row for images of this side, in pixels."""
+    return next(row for row in (_LARGE if is_large(device) else _SMALL) if side <= row.max_side)
+
+
+def image_model(row: ImageRow, chosen: Settings) -> Settings:
+    """Return the settings of an encoder of images, built around those that are already `chosen`."""
     model: Settings = {
         "image_size": row.image_size,
-        "num_channels": survey.num_channels,
+        "num_channels": 1,
         "token_kind": "wave_packets",
-        "full_turn": survey.is_complex,
+        "full_turn": False,
     }
     model |= encoder_settings(chosen.get("hidden_size", row.width), row.layers) | chosen
     size = model["image_size"]
-    band = max(8, size * model.get("max_frequency", 1))  # the side of an image that just holds the sampled band
+    sampled_side = max(
+        8, size * model.get("max_frequency", 1)
+    )  # the side of an image whose Nyquist frequency is the grid's edge
     if model["token_kind"] == "spectral":
-        patch = chosen.get("patch_size", math.ceil(band / row.tokens_per_side)) or 1
-        points = patch * math.ceil(band / patch)
+        patch = chosen.get("patch_size", math.ceil(sampled_side / row.tokens_per_side)) or 1
+        points = patch * math.ceil(sampled_side / patch)
         derived = {"patch_size": patch, "num_shells": points, "num_angles": points}
         derived["representation"] = "log_amplitude_phase"
     else:
         fitting = [patch for patch in range(2, size + 1) if size % patch == 0]
         derived = {"patch_size": min(fitting, key=lambda n: abs(math.log(n * row.tokens_per_side / size)), default=1)}
     if model["token_kind"] == "wave_packets":
-        shells, angles = math.ceil(band * 0.75), math.ceil(band * 1.5) * (2 if model["full_turn"] else 1)
+        shells, angles = (
+            math.ceil(sampled_side * 0.75),
+            math.ceil(sampled_side * 1.5) * (2 if model["full_turn"] else 1),
+        )
         derived |= {"num_shells": angles if model.get("grid_kind") == "cartesian" else shells, "num_angles": angles}
-        derived |= {"num_scales": max(1, round(math.log2(band / 8))), "stem_size": row.stem_size}
+        derived |= {"num_scales": max(1, round(math.log2(sampled_side / 8))), "stem_size": row.stem_size}
         derived |= {"num_cell_layers": row.local_layers, "num_token_layers": row.local_layers}
-    training = schedule(count, row.examples_seen // slices, row.max_epochs, max(4, row.max_batch // slices), device)
-    training |= {"label_smoothing": 0.1, "class_balance": 1.0}
-    # Never `flip`: it would erase any class that differs from another by its handedness.
-    augmentation: Settings = {"shift": 1 / 16}
-    if row.image_size >= 64 and training["epochs"] >= _MANY_EPOCHS and model["token_kind"] != "spectral":
-        steps = training["epochs"] * math.ceil(count / training["batch_size"])
-        augmentation = _DISTORTIONS | {"calm_fraction": round(min(1, max(_CALM_FRACTION, _CALM_STEPS / steps)), 2)}
-        training["weight_decay"] = 0.2
-    data = {"value_scale": survey.value_scale}
-    return {"data": data, "model": model | derived, "augmentation": augmentation, "training": training}
+    return model | derived

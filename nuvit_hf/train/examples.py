@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import hashlib
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.errors import InputError, abbreviate
+from nuvit_hf.io.files import natural_order
 from nuvit_hf.io.tables import canonical_number
+from nuvit_hf.train.rows import Rows
+from nuvit_hf.train.stages import sweep
 
 if TYPE_CHECKING:
     from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+    from nuvit_hf.models.modeling_nuvit import NUViTModel
 
-Rows = NDArray[np.int64]
-Arrays = dict[str, NDArray[Any]]
 MAX_CLASSES = 50_000
+_CHECKED_AT_ONCE = 256
 
 
 class Survey(NamedTuple):
@@ -38,6 +41,10 @@ class Survey(NamedTuple):
     is_complex: bool
     num_slices: int = 1
 
+    @property
+    def is_particles(self) -> bool:
+        return self.kind in ("particles", "posed_particles")
+
 
 class Source(Protocol):
     """Items that are read on demand, by row."""
@@ -46,6 +53,9 @@ class Source(Protocol):
 
     def names(self, rows: Iterable[int]) -> list[str]:
         """Say where the items are, for errors, predictions and reports."""
+
+    def references(self, rows: Rows, are_grouped: bool) -> list[str]:
+        """Identify the items in a report: without saying where they are kept or, for patients, whose they are."""
 
     def keys(self, rows: Rows) -> NDArray[np.uint64]:
         """Identify each item by its contents, wherever it is kept."""
@@ -56,11 +66,19 @@ class Source(Protocol):
     def survey(self, rows: Rows) -> Survey:
         """Look at a sample of these items, to choose default settings."""
 
-    def calibrate(self, rows: Rows, processor: NUViTImageProcessor) -> None:
-        """Set the processor's normalisation from a sample of these items."""
+    def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
+        """Return the settings, such as the mean and deviation, that suit the processor to a sample of these items."""
 
-    def inputs(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[Arrays]:
-        """Yield the model's inputs, a chunk of rows at a time and in order."""
+    def check_fits(self, model: NUViTModel, processor: NUViTImageProcessor) -> None:
+        """Refuse items that a trained model would misread."""
+
+    def chunk_size(self, processor: NUViTImageProcessor) -> int:
+        """Return how many items to read at once."""
+
+    def inputs(
+        self, chunks: Sequence[Rows], processor: NUViTImageProcessor, device: torch.device
+    ) -> Iterator[dict[str, torch.Tensor]]:
+        """Yield the model's inputs for each chunk of rows. Those that were computed on the device stay there."""
 
     def pictures(self, rows: Rows, processor: NUViTImageProcessor) -> NDArray[np.float32]:
         """Return `(n, C, H, W)` images to show."""
@@ -102,36 +120,36 @@ class Examples:
     @cached_property
     def keys(self) -> NDArray[np.uint64]:
         """`(N,)` numbers that identify the examples by their contents."""
-        return self.source.keys(self.rows)
+        return content_keys(self.source, self.rows)
 
     def fingerprint(self) -> str:
         """Identify the data: its contents, labels, groups and metadata."""
-        digest = hashlib.sha256(repr(self.classes).encode())
-        groups = [] if self.groups is None else [np.unique(self.groups, return_inverse=True)[1]]
-        for values in chain([self.keys, self.labels], groups, self.source.metadata(self.rows)):
-            digest.update(values.tobytes())
-        return digest.hexdigest()[:16]
+        return fingerprint(self.keys, self.groups, self.source.metadata(self.rows), self.labels, self.classes)
+
+
+def content_keys(source: Source, rows: Rows) -> NDArray[np.uint64]:
+    """Return the source's `keys` for these rows. All processes share the reading."""
+    return sweep(lambda chunks: ({"keys": source.keys(x)} for x in chunks), rows, _CHECKED_AT_ONCE, "Checking")["keys"]
+
+
+def fingerprint(
+    keys: NDArray[np.uint64],
+    groups: NDArray[Any] | None,
+    metadata: Iterable[NDArray[Any]],
+    labels: NDArray[np.int64] | None = None,
+    classes: tuple[str, ...] = ("",),
+) -> str:
+    """Hash what identifies a data set. Run folders store the result, so it must not change between releases."""
+    digest, labels = hashlib.sha256(repr(classes).encode()), np.zeros(len(keys), np.int64) if labels is None else labels
+    numbered = [] if groups is None else [np.unique(groups, return_inverse=True)[1]]
+    for values in chain([keys, labels], numbered, metadata):
+        digest.update(values.tobytes())
+    return digest.hexdigest()[:16]
 
 
 def content_key(data: bytes) -> int:
     """Hash bytes to 64 bits."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
-
-
-def sample_rows(rows: Rows, count: int) -> Rows:
-    """Return at most `count` of the rows, in order, and the same each time."""
-    return np.sort(np.random.default_rng(0).choice(rows, min(count, len(rows)), replace=False))
-
-
-def abbreviate(names: Iterable[str], limit: int = 12) -> str:
-    """List the first few names."""
-    names = list(names)
-    return ", ".join(names[:limit]) + (", ..." if len(names) > limit else "")
-
-
-def natural_order(name: str) -> list[Any]:
-    """A sort key that puts "class 2" before "class 10"."""
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def encode_labels(values: NDArray[Any]) -> tuple[NDArray[np.int64], tuple[str, ...]]:
@@ -143,18 +161,23 @@ def encode_labels(values: NDArray[Any]) -> tuple[NDArray[np.int64], tuple[str, .
     return np.argsort(order)[labels], tuple(names[order].tolist())
 
 
-def set_normalisation(processor: NUViTImageProcessor, batches: Iterable[torch.Tensor], example: str) -> None:
-    """Give the processor the mean and deviation of batches of `(B, C, H, W)` prepared images, such as `example`.
+def normalisation(batches: Iterable[torch.Tensor], processor: NUViTImageProcessor, example: str) -> dict[str, Any]:
+    """Return the processor's settings for the mean and deviation of `(B, C, H, W)` prepared images, such as `example`.
 
     All channels share them, so that normalising commutes with conversion to gray.
     """
     moments = []
     for images in batches:
-        values = images.flatten(1).to(torch.promote_types(images.dtype, torch.float64))
+        values = images.cpu().flatten(1).to(torch.promote_types(images.dtype, torch.float64))
         moments.append(torch.stack([values.mean(1), values.var(1, correction=0)]))
     means, variances = torch.cat(moments, 1)
     deviation = float((variances.real.mean() + means.var(correction=0)).sqrt())
     if deviation == 0:
         raise InputError(f"{example} and the other images are all one value. Check how they were saved.")
-    processor.image_mean = [0.0 if processor.full_turn else float(means.mean())] * processor.num_channels
-    processor.image_std = [deviation] * processor.num_channels
+    mean = 0.0 if processor.full_turn else float(means.mean())
+    return {"image_mean": [mean] * processor.num_channels, "image_std": [deviation] * processor.num_channels}
+
+
+def short_names(names: Iterable[str]) -> list[str]:
+    """Keep each path's last folder and its file."""
+    return [str(PurePath(*PurePath(name).parts[-2:])) for name in names]

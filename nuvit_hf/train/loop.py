@@ -2,35 +2,50 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from accelerate.utils import patch_environment
 from numpy.typing import NDArray
-from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.train.batches import Batch, BatchedArrays, Steps, keep_batch
+from nuvit_hf.train.batches import Batch, BatchedArrays, Draw, Steps, keep_batch
 from nuvit_hf.train.checkpoints import Checkpoints, last_checkpoint
-from nuvit_hf.train.hardware import best_device
+from nuvit_hf.train.hardware import enough_memory
 from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
-from nuvit_hf.train.processes import is_main, processes
-from nuvit_hf.train.recipe import Recipe, Schedule
+from nuvit_hf.train.processes import is_main, on_main, process_count
+from nuvit_hf.train.recipe import Recipe
 from nuvit_hf.train.run_folder import CHECKPOINTS
 from nuvit_hf.train.stages import writing_tensors
 
 _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10
-_LARGEST_WEIGHT = 20  # beyond this, a class of one or two examples would steer the whole run
 _CLOCKS = {"seconds": time.monotonic, "core_seconds": time.process_time}
 History = list[dict[str, float]]
-Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Task(NamedTuple):
+    """All that the loop knows of what is being learned.
+
+    Attributes:
+        loss: From the model's outputs and their batch, with any "labels", to the mean loss.
+        draw: Makes an epoch's random numbers; see `Steps`.
+        transform: From a training batch on the device, its rows of those numbers and the epoch to the model's batch.
+        score: `Trainer`'s `compute_metrics`, for the validation split.
+    """
+
+    loss: Callable[[Any, Batch], torch.Tensor]
+    draw: Draw
+    transform: Callable[[Batch, NDArray[np.float32], int], Batch]
+    score: Callable[[Any], dict[str, float]] | None = None
 
 
 class _Monitor(TrainerCallback):
@@ -66,61 +81,51 @@ class _Monitor(TrainerCallback):
         self.bar.set_postfix(self.shown, refresh=False)
 
 
-class _Trainer(Trainer):
-    """Takes its batches from `Steps`. Without a `label_loss`, the loss is the model's own."""
+class _Arguments(TrainingArguments):
+    """Trains on one `chosen` device. `Trainer` would pick its own, or spread a scan's slices over all GPUs."""
 
-    label_loss: Loss | None = None
+    def __init__(self, chosen: torch.device, **settings: Any) -> None:
+        self.chosen = chosen
+        super().__init__(use_cpu=chosen.type == "cpu", **settings)
+
+    @property
+    def device(self) -> torch.device:
+        _ = super().device  # which sets up the processes
+        return self.chosen
+
+    @property
+    def n_gpu(self) -> int:
+        return min(super().n_gpu, 1)
+
+
+class _Trainer(Trainer):
+    """Takes its batches from `Steps`, and its loss from the task."""
+
+    task: Task
+    in_bfloat16: bool
 
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
-        outputs = model(**{name: x for name, x in inputs.items() if name not in ("share", "labels")})
-        loss = outputs.loss if self.label_loss is None else self.label_loss(outputs.logits, inputs["labels"])
-        loss = loss * inputs.get("share", 1)
+        batch = dict(inputs)
+        share, draws, epoch = batch.pop("share", 1), batch.pop("draws", None), batch.pop("epoch", 0)
+        if draws is not None:
+            batch = self.task.transform(batch, draws, epoch)
+        with torch.autocast(self.args.device.type, torch.bfloat16, self.in_bfloat16):
+            outputs = model(**{name: values for name, values in batch.items() if name != "labels"})
+        loss = self.task.loss(outputs, batch) * share
         return (loss, outputs) if return_outputs else loss
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with writing_tensors(self.args.output_dir):
-            super()._save_checkpoint(*args, **kwargs)
 
-
-def _classification_loss(labels: NDArray[np.int64], schedule: Schedule) -> Loss:
-    """Return smoothed cross-entropy, weighted for the training `labels`' imbalance so that the mean weight is 1.
-
-    torch's own class weights would weight the smoothing too, which makes a rare class the answer to everything.
-    """
-    counts = torch.from_numpy(np.bincount(labels)).float()
-    weights = (counts.max() / counts).pow(schedule.class_balance).clamp(max=_LARGEST_WEIGHT)
-    weights *= counts.sum() / (weights @ counts)
-
-    def loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        each = cross_entropy(logits.float(), labels, reduction="none", label_smoothing=schedule.label_smoothing)
-        return (each * weights.to(labels.device)[labels]).mean()
-
-    return loss
-
-
-def fit(
-    model: PreTrainedModel,
-    train_set: BatchedArrays,
-    validation_set: BatchedArrays,
-    recipe: Recipe,
-    folder: Path,
-    score: Callable[[Any], dict[str, float]] | None = None,
-) -> History:
-    """Train the model in place, from the last checkpoint in the run folder if there is one. Return `Trainer`'s log."""
-    schedule, device, parts = recipe.training, best_device(), processes().num_processes
-    labels = train_set.arrays.get("labels")
-    epoch = Steps(train_set, schedule.batch_size, parts, recipe.seed, model.config.latent_size if labels is None else 0)
-    steps = math.ceil(schedule.epochs * len(epoch) / parts)
+def _arguments(recipe: Recipe, steps: int, parts: int, folder: Path, device: torch.device) -> TrainingArguments:
     logging_steps = max(1, steps // (_CHECKPOINTS_PER_RUN * _LOGS_PER_CHECKPOINT))
     checkpoint_steps = logging_steps * max(1, steps // (_CHECKPOINTS_PER_RUN * logging_steps))
-    arguments = TrainingArguments(
-        output_dir=str(folder / CHECKPOINTS),
+    return _Arguments(
+        device,
+        output_dir=str(folder),
         max_steps=steps,
         per_device_train_batch_size=1,  # an item of `Steps`
+        gradient_accumulation_steps=recipe.training.gradient_accumulation_steps,
         train_sampling_strategy="sequential",
-        per_device_eval_batch_size=math.ceil(schedule.batch_size / parts),
-        bf16=schedule.precision == "bfloat16",
-        use_cpu=device.type == "cpu",
+        per_device_eval_batch_size=math.ceil(recipe.training.batch_size / parts),
         seed=recipe.seed,
         max_grad_norm=0.0,
         logging_steps=logging_steps,
@@ -131,31 +136,64 @@ def fit(
         save_total_limit=2,
         remove_unused_columns=False,
         dataloader_pin_memory=device.type == "cuda",
+        accelerator_config={"non_blocking": device.type == "cuda"},
         ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,  # none of them changes in training
         disable_tqdm=True,
         report_to="none",
     )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would split a scan from its slices
-    optimizer, monitor = make_optimizer(model.to(arguments.device), schedule), _Monitor(epoch)
-    trainer = _Trainer(
-        model,
-        arguments,
-        data_collator=keep_batch,
-        train_dataset=epoch,
-        eval_dataset=validation_set,
-        compute_metrics=score,
-        callbacks=[monitor, Checkpoints()],
-        optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),
-    )
-    trainer.label_loss = None if labels is None else _classification_loss(labels[train_set.rows], schedule)
-    trainer.remove_callback(PrinterCallback)
-    bars_were_on = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.disable_progress_bar()  # every checkpoint would draw one across ours
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """Keep transformers from drawing a progress bar across ours at every checkpoint."""
+    were_on = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
     try:
-        trainer.train(resume_from_checkpoint=last_checkpoint(folder / CHECKPOINTS))
+        yield
     finally:
-        monitor.bar.close()
-        if bars_were_on:
+        if were_on:
             transformers_logging.enable_progress_bar()
-    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()  # later scores are float32, as users' are
+
+
+def fit(
+    model: PreTrainedModel,
+    task: Task,
+    train_set: BatchedArrays,
+    validation_set: BatchedArrays,
+    recipe: Recipe,
+    run: Path,
+) -> History:
+    """Train the model in place on its device, from the run folder's last checkpoint if any. Return `Trainer`'s log."""
+    schedule, device, folder = recipe.training, model.device, run / CHECKPOINTS
+    parts, stride = (
+        process_count() * schedule.gradient_accumulation_steps,
+        0 if device.type == "cpu" else process_count(),
+    )
+    epoch = Steps(train_set, schedule.batch_size, parts, recipe.seed, task.draw, stride)
+    steps = math.ceil(schedule.epochs * len(epoch) / parts)
+    optimizer, monitor = make_optimizer(model, schedule), _Monitor(epoch)
+    advice = (
+        f"Repeat the command with --gradient-accumulation-steps {2 * schedule.gradient_accumulation_steps}, which "
+        "takes each batch in smaller parts and learns the same. The run resumes."
+    )
+    with patch_environment(accelerate_torch_device=str(device)), _without_bars():
+        trainer = _Trainer(
+            model,
+            _arguments(recipe, steps, parts, folder, device),
+            data_collator=keep_batch,
+            train_dataset=epoch,
+            eval_dataset=validation_set,
+            compute_metrics=task.score,
+            callbacks=[monitor, Checkpoints()],
+            optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),
+        )
+        trainer.task, trainer.in_bfloat16 = task, schedule.precision == "bfloat16"
+        trainer.remove_callback(PrinterCallback)
+        try:
+            with enough_memory(advice), writing_tensors(folder):
+                trainer.train(resume_from_checkpoint=on_main(lambda: last_checkpoint(folder)))
+        finally:
+            monitor.bar.close()
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()  # undoes a launcher's mixed precision
     return trainer.state.log_history

@@ -42,19 +42,18 @@ class Muon(torch.optim.AdamW):
                 self._step_matrices(weights, group["lr"], group["weight_decay"])
         super().step()
 
-    def _step_matrices(self, weights: list[nn.Parameter], learning_rate: float, weight_decay: float) -> None:
-        directions = []
+    def _step_matrices(self, weights: list[torch.Tensor], learning_rate: float, weight_decay: float) -> None:
+        gradients: list[Any] = [weight.grad for weight in weights]
         for weight in weights:
-            gradient: Any = weight.grad
             weight.grad = None  # so that AdamW passes over it
             if not self.state[weight]:
                 self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-            momentum = self.state[weight]["momentum"].lerp_(gradient, 1 - _MOMENTUM)
-            directions.append(gradient.lerp(momentum, _MOMENTUM).flatten(1))
-        updates = orthogonalise(torch.stack(directions))
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)  # on a GPU, one launch for all the matrices
+        updates = orthogonalise(torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM)).flatten(2))
         size = learning_rate * _ADAM_UPDATE_SIZE * max(updates.shape[1:]) ** 0.5
-        for weight, update in zip(weights, updates, strict=True):
-            weight.mul_(1 - learning_rate * weight_decay).sub_(update.reshape(weight.shape), alpha=size)
+        torch._foreach_mul_(weights, 1 - learning_rate * weight_decay)
+        torch._foreach_sub_(weights, updates.reshape(-1, *weights[0].shape).unbind(), alpha=size)
 
 
 def make_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.Optimizer:

@@ -1,6 +1,7 @@
 """A recipe: everything that decides a run's result, apart from the data."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any, Literal, Self, TypeVar
 
 import yaml
@@ -8,7 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.models.configuration_nuvit import TOKENIZERS, NUViTConfig
 from nuvit_hf.train.settings_files import SettingsSource, origin_of, read_settings, unknown_key
 
 Settings = dict[str, Any]
@@ -26,6 +27,15 @@ MODEL_SETTINGS = {
 }
 
 
+RECONSTRUCTION_SETTINGS = ("num_volumes", "latent_size", "decoder_kind", "decoder_size", "num_decoder_layers")
+
+
+def unused_settings(token_kind: str, also_used: Iterable[str] = ()) -> set[str]:
+    """Return the model settings that make no difference with these tokens, unless the task has `also_used` them."""
+    optional = {name for tokens in TOKENIZERS.values() for name in tokens.settings} | {*RECONSTRUCTION_SETTINGS}
+    return optional - {*TOKENIZERS[token_kind].settings, *also_used}
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -40,10 +50,12 @@ class Schedule(Section):
     """How the weights are fitted. `batch_size` is the total over all processes.
 
     An example's weight in the loss is its class's count to the power of minus `class_balance`.
+    `gradient_accumulation_steps` cuts each process's share of a batch into that many parts, which only saves memory.
     """
 
     epochs: float = Field(default=1, gt=0)
     batch_size: int = Field(default=64, ge=1)
+    gradient_accumulation_steps: int = Field(default=1, ge=1, le=4096)
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = Field(default=6e-3, gt=0)
     weight_decay: float = Field(default=0.05, ge=0)
@@ -72,6 +84,8 @@ class Recipe(Section):
                 typed[name] = TypeAdapter(MODEL_SETTINGS[name]).validate_python(value)
             except ValidationError as error:
                 raise ValueError(f"{name} is {value!r}. {error.errors()[0]['msg']}") from error
+        if typed.get("token_kind", "spectral") not in TOKENIZERS:
+            raise ValueError(f"token_kind is {typed['token_kind']!r}, but must be one of {', '.join(TOKENIZERS)}.")
         return typed
 
     def over(self, defaults: Settings) -> Self:
@@ -79,6 +93,22 @@ class Recipe(Section):
         said = self.model_dump(exclude_unset=True)
         merged = {key: defaults[key] | value for key, value in said.items() if isinstance(defaults.get(key), dict)}
         return type(self)(**(defaults | said | merged))
+
+    def said(self) -> list[str]:
+        """List the settings that were given and bear on the result, such as "training.epochs"."""
+        given = self.model_dump(exclude_unset=True)
+        names = [f"{key}.{name}" for key, section in given.items() if isinstance(section, dict) for name in section]
+        names += [key for key, value in given.items() if not isinstance(value, dict)]
+        return sorted(set(names) - {"training.gradient_accumulation_steps"})
+
+    def refuse_unused(self, config: NUViTConfig, origin: SettingsSource, also_used: Iterable[str] = ()) -> None:
+        """Stop at a model setting that would be ignored. Beside a `token_kind`, one at its default is let through."""
+        default = NUViTConfig()
+        for name in sorted(unused_settings(config.token_kind, also_used) & set(self.model)):
+            if self.model[name] != getattr(default, name) or "token_kind" not in self.model:
+                kinds = " or ".join(kind for kind, tokens in TOKENIZERS.items() if name in tokens.settings)
+                use = f"token_kind {kinds}" if kinds else "a reconstruction"
+                raise ignored(origin, f"model.{name}", f"it is for {use}, and this run has {config.token_kind} tokens")
 
     def config(self, origin: SettingsSource, **extra: Any) -> NUViTConfig:
         """Build the model's config. `origin` is what the recipe was read from, for errors."""
@@ -92,10 +122,18 @@ class Recipe(Section):
         return yaml.safe_dump(self.model_dump(), sort_keys=False, default_flow_style=None if compact else False)
 
 
+def ignored(origin: SettingsSource, name: str, reason: str) -> InputError:
+    """Return the error for a setting that would make no difference."""
+    return InputError(f"{origin_of(origin, _UNNAMED)}: {name} would be ignored, since {reason}. Leave it out.")
+
+
 Kind = TypeVar("Kind", bound=Recipe)
 
 
 def read_recipe(recipe: SettingsSource, kind: type[Kind], **overrides: Any) -> Kind:
     """Check a YAML file, or the same settings as a mapping. `overrides` that are not None replace its own."""
+    for key, section in overrides.items():
+        if isinstance(section, dict):
+            overrides[key] = {name: value for name, value in section.items() if value is not None} or None
     said = read_settings(recipe, kind, _UNNAMED)
-    return read_settings(overrides, kind, _UNNAMED).over(said.model_dump(exclude_unset=True))
+    return read_settings(overrides, kind, "The options").over(said.model_dump(exclude_unset=True))

@@ -4,12 +4,13 @@ import logging
 import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from nuvit_hf import __version__
@@ -17,8 +18,8 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import SCRATCH_PREFIX
 from nuvit_hf.io.run_records import FORMAT_VERSION, RUN_RECORD, Record, read_record, write_record
 from nuvit_hf.train.hardware import describe_hardware
-from nuvit_hf.train.processes import from_main, is_main, processes
-from nuvit_hf.train.recipe import Recipe
+from nuvit_hf.train.processes import on_main, process_count
+from nuvit_hf.train.recipe import Kind, Recipe
 from nuvit_hf.train.stages import writing_tensors
 
 CHECKPOINTS = "checkpoints"
@@ -51,44 +52,58 @@ def finishing(folder: Path, record: Record, recipe: Recipe, *parts: Any) -> Iter
 
 def refuse_foreign(folder: Path) -> None:
     """Stop if the folder holds anything other than a run."""
-    if not is_main() or not folder.exists() or read_record(folder):
+    if not folder.exists() or read_record(folder):
         return
     if folder.is_file() or any(not path.name.startswith((_LOCK, SCRATCH_PREFIX)) for path in folder.iterdir()):
         raise InputError(f"{folder} already exists and is not a NUViT run. Choose a new or empty folder for --out.")
 
 
-def _first_difference(old: Any, new: Any, path: str) -> str | None:
+def _first_difference(old: Any, new: Any, path: str = "") -> str | None:
     if isinstance(old, dict) and isinstance(new, dict):
         return next(filter(None, (_first_difference(old.get(k), new.get(k), f"{path}.{k}") for k in old | new)), None)
     return None if old == new else f"{path.lstrip('.')} was {old} and is now {new}"
 
 
-def _identity_of(record: Record, like: Record, kind: type[Recipe]) -> Record:
+def _comparable(record: Record, like: Record, kind: type[Recipe]) -> Record:
     """Return what a record says on these keys. Settings that are newer than its recipe get their defaults."""
     stored = {key: record.get(key) for key in like}
-    return stored | {"recipe": kind(**record["recipe"]).model_dump()} if stored["task"] == like["task"] else stored
+    if stored["task"] == like["task"]:
+        stored["recipe"] = kind(**record["recipe"]).model_dump(exclude={"training": {"gradient_accumulation_steps"}})
+    return stored
+
+
+def begun_recipe(folder: Path, task: str, given: Kind) -> Kind | None:
+    """Complete a recipe from the run in this folder, if there is one. The defaults of this machine may be others.
+
+    It is None, too, if a setting that the run was given has been dropped. `claim` then says what that changes.
+    """
+    on_main(lambda: refuse_foreign(folder))
+    record = on_main(lambda: read_record(folder))
+    if record is None or record.get("task") != task or not set(record.get("given", ())) <= set(given.said()):
+        return None
+    return given.over(record["recipe"])
 
 
 @contextmanager
-def claim(folder: Path, identity: Record, recipe: Recipe) -> Iterator[Record]:
+def claim(folder: Path, identity: Record, given: Recipe, recipe: Recipe, device: torch.device) -> Iterator[Record]:
     """Hold the folder for the run that `identity` and the recipe describe, and yield its record, new or as it was left.
 
-    The main process holds it for all.
+    The main process holds it for all. `given` is the part of the recipe that came from the user.
     """
-    with (
-        _claim(folder, identity | {"recipe": recipe.model_dump()}, type(recipe))
-        if is_main()
-        else nullcontext(Record()) as record
-    ):
+    versions = {"python": platform.python_version(), "nuvit_hf": __version__} | {x: version(x) for x in _LIBRARIES}
+    facts = {"given": given.said(), "versions": versions, "hardware": describe_hardware(device, process_count())}
+    with ExitStack() as stack:
+        held = _claim(folder, identity | {"recipe": recipe.model_dump()}, facts, type(recipe))
+        record = on_main(lambda: stack.enter_context(held))
         try:
-            yield from_main(record)
+            yield record
         except KeyboardInterrupt:
             logger.warning("\nStopped. To resume, give the same command again, with the same --out: %s", folder)
             raise
 
 
 @contextmanager
-def _claim(folder: Path, identity: Record, kind: type[Recipe]) -> Iterator[Record]:
+def _claim(folder: Path, identity: Record, facts: Record, kind: type[Recipe]) -> Iterator[Record]:
     """Lock the folder. If bad input stops the run before its first checkpoint, leave it free for a corrected one."""
     refuse_foreign(folder)
     is_ours = not folder.exists()
@@ -101,21 +116,16 @@ def _claim(folder: Path, identity: Record, kind: type[Recipe]) -> Iterator[Recor
         with lock:
             record = read_record(folder)
             if record is None:
-                versions = {"python": platform.python_version(), "nuvit_hf": __version__}
-                versions |= {name: version(name) for name in _LIBRARIES}
-                record = {
-                    "format_version": FORMAT_VERSION,
-                    **identity,
-                    "versions": versions,
-                    "hardware": describe_hardware(processes().num_processes),
-                }
+                record = {"format_version": FORMAT_VERSION, **identity, **facts}
                 write_record(folder, record)
-            elif difference := _first_difference(_identity_of(record, identity, kind), identity, ""):
+            elif difference := _first_difference(
+                _comparable(record, identity, kind), _comparable(identity, identity, kind)
+            ):
                 raise InputError(f"{folder} holds a different run: {difference}. Choose another --out, or remove it.")
             try:
                 yield record
             except InputError:
-                if "results" not in record and not any(folder.glob(f"{CHECKPOINTS}/checkpoint-*")):
+                if "results" not in (read_record(folder) or {}) and not any(folder.glob(f"{CHECKPOINTS}/checkpoint-*")):
                     shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
                 raise
             finally:

@@ -13,10 +13,10 @@ from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.io.files import is_hub_name
 from nuvit_hf.io.run_records import read_record
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.models.devices import Device
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification, NUViTModel, NUViTPreTrainedModel
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
-from nuvit_hf.train.hardware import best_device
 
 Model = TypeVar("Model", bound=NUViTPreTrainedModel)
 
@@ -54,8 +54,8 @@ def load_processor(model: str | Path) -> NUViTImageProcessor:
         return NUViTImageProcessor.from_pretrained(model)
 
 
-def load_model(model: str | Path, kind: type[Model]) -> tuple[Model, NUViTImageProcessor]:
-    """Load a model of this class in float32 on the best device, with its processor."""
+def load_model(model: str | Path, kind: type[Model], device: Device = "cpu") -> tuple[Model, NUViTImageProcessor]:
+    """Load a model of this class in float32 on a device, with its processor."""
     config = load_config(model)
     if config.architectures != [kind.__name__]:
         raise InputError(
@@ -68,7 +68,7 @@ def load_model(model: str | Path, kind: type[Model]) -> tuple[Model, NUViTImageP
         )
     if loading["missing_keys"]:
         raise InputError(f"{model} lacks the weight {min(loading['missing_keys'])}. Save the model again.")
-    return network.to(best_device()), load_processor(model)
+    return network.to(device), load_processor(model)
 
 
 def load_any_model(model: str | Path) -> tuple[NUViTPreTrainedModel, NUViTImageProcessor]:

@@ -2,8 +2,10 @@
 
 import re
 from itertools import combinations
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.train.examples import MAX_CLASSES, Examples
@@ -22,25 +24,35 @@ def split_named(name: str) -> str | None:
     return next(filter(None, (_SPLIT_NAMES.get(word) for word in reversed(re.findall("[a-z]+", name.lower())))), None)
 
 
-def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Examples, Examples]:
-    """Split into training and validation examples, by whole groups, class by class. A group counts as its rarest.
+def held_out(
+    groups: NDArray[Any], labels: NDArray[np.int64] | None, fraction: float | None, seed: int
+) -> NDArray[np.bool_]:
+    """Mark whole `(N,)` groups for validation, class by class if there are labels. A group counts as its rarest class.
 
     With no `fraction`, a tenth is held out, but no more than about 2,500 examples.
     """
-    fraction = fraction or min(0.1, _ENOUGH_FOR_VALIDATION / len(examples))
-    groups = np.arange(len(examples)) if examples.groups is None else examples.groups
+    fraction = fraction or min(0.1, _ENOUGH_FOR_VALIDATION / len(groups))
     _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
-    rarest_first = np.argsort(np.bincount(examples.labels), kind="stable")
-    rarity = np.argsort(rarest_first)[examples.labels]
-    rarest = rarity[first]
-    np.minimum.at(rarest, unit, rarity)
-    strata = rarest_first[rarest]
+    strata = np.zeros(len(first), np.int64)
+    if labels is not None:
+        rarest_first = np.argsort(np.bincount(labels), kind="stable")
+        rarity = np.argsort(rarest_first)[labels]
+        rarest = rarity[first]
+        np.minimum.at(rarest, unit, rarity)
+        strata = rarest_first[rarest]
     shuffled = np.random.default_rng(seed).permutation(len(strata))
     order = shuffled[np.argsort(strata[shuffled], kind="stable")]
     held = np.zeros(len(strata), bool)
     for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
         held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
-    return examples.select(~held[unit]), examples.select(held[unit])
+    return held[unit]
+
+
+def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Examples, Examples]:
+    """Split into training and validation examples, as `held_out` marks them."""
+    groups = np.arange(len(examples)) if examples.groups is None else examples.groups
+    held = held_out(groups, examples.labels, fraction, seed)
+    return examples.select(~held), examples.select(held)
 
 
 def training_splits(splits: Splits, data: str, fraction: float | None, seed: int) -> Splits:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import shutil
 from collections.abc import Sequence
 from itertools import count
@@ -27,6 +26,8 @@ from nuvit_hf.cryoem.reconstruction.saved import ANALYSIS, ANALYSIS_RECORD, Part
 from nuvit_hf.cryoem.sharpening import check_b_factor
 from nuvit_hf.io import InputError
 from nuvit_hf.io.files import atomic_path, refuse_existing
+from nuvit_hf.models.devices import Device
+from nuvit_hf.train.hardware import choose_device, enough_memory
 
 MAX_CLUSTERS = MAX_FRAMES = 200
 _MIN_BOX = 16
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 @torch.no_grad()
+@enough_memory("Give a smaller --box-size.")
 def analyze(
     run: str | Path,
     out: str | Path | None = None,
@@ -46,6 +48,7 @@ def analyze(
     flip: bool = False,
     b_factor: float = 0.0,
     box_size: int | None = None,
+    device: Device | None = None,
 ) -> dict[str, Any]:
     """Analyse a run of `reconstruct`, from its folder alone, into the new folder `out`.
 
@@ -56,16 +59,16 @@ def analyze(
         flip, b_factor: Mirror the maps, and multiply their spectra by exp(-B s² / 4), with B in Å².
         box_size: Fourier-crop the maps to this even box. By default trajectories take the box of the changes, and
             the other maps that of the consensus.
+        device: Where the maps are made, as for `reconstruct`.
     Returns:
         What `analysis.json` records, among it "cluster_sizes" and "outliers"; and "folder", where that is.
     """
-    run = Path(run).expanduser()
+    run, device = Path(run).expanduser(), choose_device(device)
     record, out = finished_record(run), _free_folder(run) if out is None else Path(out).expanduser()
     refuse_existing(out)
-    _, state_maps, calibration = load_reconstruction(run)
+    _, state_maps, _, width = load_reconstruction(run, device)
     particles, full_box = ParticleResults.load(run), len(state_maps.consensus_support)
-    width = calibration.field_of_view_angstrom or math.nan
-    maps = StyledMaps(state_maps.cpu(), width, full_box if box_size is None else box_size, flip, b_factor)
+    maps = StyledMaps(state_maps, width, full_box if box_size is None else box_size, flip, b_factor)
     _check_options(maps, full_box, clusters, frames, through)
     logger.info("Analysing %s particles", f"{len(particles.table):,}")
     good = particles.table["outlier_score"].to_numpy() <= OUTLIER_SCORE

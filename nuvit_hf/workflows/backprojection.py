@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 
 from nuvit_hf.cryoem.backprojection import filter_shells, flatten_outside, fsc_gains, wiener_gains
-from nuvit_hf.cryoem.calibration import SURE_SIGN
 from nuvit_hf.cryoem.consensus import backproject_halves
 from nuvit_hf.cryoem.figures import independence_text, write_fsc
 from nuvit_hf.cryoem.masks import automatic_mask, sphere
@@ -23,13 +21,16 @@ from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.maps import read_mask, write_map
 from nuvit_hf.io.particles.subsets import original_rows
 from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, corrected_fsc, resolution
-from nuvit_hf.train.hardware import keep_freed_memory
+from nuvit_hf.models.devices import Device
+from nuvit_hf.models.particle_images import SURE_SIGN
+from nuvit_hf.train.hardware import choose_device, enough_memory
 
 MIN_BOX = 16
 _LEAST_SIGNAL = 0.04  # the share of a shell's power that counts as signal, however little the halves agree
 logger = logging.getLogger(__name__)
 
 
+@enough_memory("Give a smaller --box-size.")
 def backproject(
     particles: str | Path,
     out: str | Path,
@@ -38,6 +39,7 @@ def backproject(
     box_size: int | None = None,
     flip: bool = False,
     b_factor: float = 0.0,
+    device: Device | None = None,
     **selection: Unpack[Selection],
 ) -> dict[str, Any]:
     """Map the particles that `selection.choose_particles` keeps, by default all, into the new folder `out`.
@@ -47,23 +49,23 @@ def backproject(
         box_size: Fourier-crop to this even box. By default, the images' own.
         flip: Mirror every map that is written, and the mask.
         b_factor: In Å², for the filtered map. A negative one sharpens.
+        device: As for `reconstruct`.
     Returns:
         What `results.json` records, among it "resolution_angstrom" and, in words, the "independence" of the halves.
     """
-    out = Path(out).expanduser()
+    out, device = Path(out).expanduser(), choose_device(device)
     refuse_existing(out)
     chosen = choose_particles(particles, **selection)
     chosen.require("poses", "ctf")
-    size, width = _box_size(chosen, box_size), chosen.field_of_view_angstrom or math.nan
+    size, width = _box_size(chosen, box_size), chosen.width_angstrom
     pixel_size = width / size
     check_b_factor(b_factor, pixel_size)
-    given_mask = None if mask is None else torch.from_numpy(read_mask(mask, size, pixel_size))
+    given_mask = None if mask is None else torch.from_numpy(read_mask(mask, size, pixel_size)).to(device)
     rows = original_rows(chosen)
-    band = _band(Path(run)) if (run := selection.get("run")) and is_narrowed(selection) else None
+    band = _training_resolution(Path(run)) if (run := selection.get("run")) and is_narrowed(selection) else None
 
-    keep_freed_memory()
-    stream = ParticleStream.calibrated(chosen, np.arange(len(chosen)), size)
-    half_sizes = stream.half_sets(np.arange(len(chosen))).bincount(minlength=2).tolist()
+    stream = ParticleStream.calibrated(chosen, np.arange(len(chosen)), size, device)
+    half_sizes = np.bincount(stream.half_sets(stream.rows), minlength=2).tolist()
     if not min(half_sizes):
         raise InputError(
             f"The {len(chosen):,} chosen particle(s) of {chosen.path} all lie in one half set, so there is no second "
@@ -96,7 +98,7 @@ def backproject(
     with atomic_path(out) as folder:
         folder.mkdir()
         for stem, volume in maps.items():
-            write_map(folder / f"{stem}.mrc", (flip_hand(volume) if flip else volume).numpy(), pixel_size)
+            write_map(folder / f"{stem}.mrc", (flip_hand(volume) if flip else volume).numpy(force=True), pixel_size)
         np.save(folder / "indices.npy", rows)
         write_fsc(folder, curves, results)
         (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n")
@@ -117,14 +119,14 @@ def _maps(stream: ParticleStream, size: int) -> tuple[torch.Tensor, torch.Tensor
 
     The corners of the box, which only some views see, are flattened.
     """
-    sums, ball = backproject_halves(stream, np.arange(len(stream.particles)), size), sphere(size)
+    sums, ball = backproject_halves(stream, stream.rows, size)[0], sphere(size, stream.device)
     halves, both = torch.stack([flatten_outside(half, ball) for half in sums.maps()[:, 0]]), sums.merged()
     del sums
     density = flatten_outside(both.maps(1 / wiener_gains(halves).clamp(min=_LEAST_SIGNAL) - 1)[0], ball)
     return halves * stream.map_scale(size), density * stream.map_scale(size)
 
 
-def _band(run: Path) -> float:
+def _training_resolution(run: Path) -> float:
     """Return the resolution in Å up to which the run's encoder saw the images."""
     return finished_record(run.expanduser())["results"]["band_resolution_angstrom"]
 

@@ -15,20 +15,25 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions, separate
 from nuvit_hf.io.run_records import TRAINED_ON, read_record
 from nuvit_hf.metrics.classification import score_logits
+from nuvit_hf.models.devices import Device
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
+from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.train.examples import Examples
+from nuvit_hf.train.hardware import choose_device, enough_memory
 from nuvit_hf.train.saved_models import load_config, load_model
 from nuvit_hf.train.splits import Splits
 
 logger = logging.getLogger(__name__)
 
 
+@enough_memory("Close other programs that use it.")
 def evaluate(
     model: str | Path,
     data: str | Path,
     *,
     label_column: str | None = None,
     true_volumes: str | Path | None = None,
+    device: Device | None = None,
     **files: Unpack[FileOptions],
 ) -> dict[str, Any]:
     """Score a model on the data's test split, matching classes by name.
@@ -41,18 +46,20 @@ def evaluate(
         true_volumes: For simulated particles, the folder of their classes' maps. Adds "ceiling_accuracy" and
             "ceiling_top5_accuracy", the scores of a matched filter that is given those maps. A reconstruction
             needs it, and gets the scores of `score_reconstruction`.
+        device: As for `train`.
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
         "split", "count", "accuracy", "top5_accuracy", "balanced_accuracy", "macro_f1" and "kappa"; for ordered grades,
         "quadratic_kappa" too.
     """
-    if load_config(model).map_layout:
+    device = choose_device(device)
+    if load_config(model).architectures == [NUViTForReconstruction.__name__]:
         if true_volumes is None:
             raise InputError(f"{model} is a reconstruction, which is scored against true maps. Give --true-volumes.")
         from nuvit_hf.cryoem.reconstruction.scores import score_reconstruction
 
-        return score_reconstruction(model, data, Path(true_volumes), label_column, **separate(files)[0])
-    classifier, processor = load_model(model, NUViTForImageClassification)
+        return score_reconstruction(model, data, Path(true_volumes), label_column, device, **separate(files)[0])
+    classifier, processor = load_model(model, NUViTForImageClassification, device)
     if classifier.config.problem_type not in (None, "single_label_classification") or classifier.num_labels < 2:
         raise InputError(f"{model} does not pick one class of several, which is what evaluate scores. Use predict.")
     record = read_record(Path(model))
@@ -61,7 +68,7 @@ def evaluate(
     splits = load_splits(data, columns, **files)
     name, examples = _unseen_split(splits, Path(model))
     examples = examples.relabel(class_names(classifier.config), str(model))
-    ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes))
+    ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes), device)
     logits = classify(classifier, processor, examples.source, examples.rows)
     scores = score_logits(logits, examples.labels, examples.classes)
     return {"split": name, "count": len(examples), **scores, **ceiling}

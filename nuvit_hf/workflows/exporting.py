@@ -29,8 +29,8 @@ def export(model: str | Path, out: str | Path) -> float:
         import onnxruntime
         import onnxscript  # noqa: F401  (torch's exporter runs on it)
     classifier, processor = load_model(model, NUViTForImageClassification)
-    config = classifier.cpu().config
-    if config.token_kind == "slices" or config.full_turn:
+    config = classifier.config
+    if config.tokens.needs_poses or config.full_turn:
         raise InputError(f"{model} takes particles with poses or complex images, which ONNX export does not cover.")
     config.nufft_backend = "auto"
     shape = (config.num_channels, config.image_size, config.image_size)

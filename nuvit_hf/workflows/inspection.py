@@ -19,25 +19,31 @@ from nuvit_hf.io.kspace import KSpaceOptions, read_kspace
 from nuvit_hf.io.maps import open_mrc, read_map
 from nuvit_hf.io.particles import holds_particles
 from nuvit_hf.io.scans import holds_scan, read_scan
-from nuvit_hf.models.mri_images import acquired_plane, reconstruct
+from nuvit_hf.models.devices import Device
+from nuvit_hf.models.mri_images import acquired_plane, magnitude_scan
 from nuvit_hf.models.pixel_arrays import channels_first
 from nuvit_hf.report.inspection import Findings, image_figure, kspace_figure, scan_figure
 from nuvit_hf.report.page import plot_style
+from nuvit_hf.train.hardware import choose_device, enough_memory
 
 _NEARLY_FULL = 0.7  # partial Fourier and rounded corners leave more than this
 
 
 @plot_style()
-def inspect(file: str | Path, out: str | Path | None = None, **files: Unpack[FileOptions]) -> tuple[Findings, Path]:
+@enough_memory("Inspect a part of it.")
+def inspect(
+    file: str | Path, out: str | Path | None = None, *, device: Device | None = None, **files: Unpack[FileOptions]
+) -> tuple[Findings, Path]:
     """Describe a particle file, a map, an image, a scan or k-space, and draw it.
 
     Args:
         out: A new `.png`, `.svg` or `.pdf` file. By default, a free name in the current folder.
+        device: Where particles are checked, as for `reconstruct`.
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
         The findings, and the picture's path.
     """
-    path = Path(file)
+    path, device = Path(file), choose_device(device)
     if not path.exists():
         raise InputError(f"{path}: there is no such file. Check the path.")
     names = (Path(f"{path.resolve().stem}-inspect{f'-{n}' if n > 1 else ''}.png") for n in count(1))
@@ -49,7 +55,7 @@ def inspect(file: str | Path, out: str | Path | None = None, **files: Unpack[Fil
     kind = "particles" if holds_particles(path) or files.get("poses") else _kind_of_file(path)
     particle_files, options = separate(files)
     if kind == "particles":
-        findings, figure = inspect_particles(read_particles(path, **particle_files))
+        findings, figure = inspect_particles(read_particles(path, **particle_files), device)
     elif kind in ("kspace", "scan"):
         findings, figure = inspect_kspace(path, options) if kind == "kspace" else inspect_scan(path)
     else:
@@ -122,7 +128,7 @@ def inspect_kspace(path: Path, options: KSpaceOptions) -> tuple[Findings, Figure
     if trajectory is not None and trajectory.ndim == 3:
         trajectory = trajectory[slices // 2]
     shown = replace(kspace, values=kspace.values[middle], trajectory=trajectory)
-    image = reconstruct(shown).voxels[0]
+    image = magnitude_scan(shown).voxels[0]
 
     kind = "Cartesian" if trajectory is None else "non-Cartesian"
     findings = Findings({"Holds": f"{kind} k-space of {slices} slice(s) from {coils} coil(s)"})

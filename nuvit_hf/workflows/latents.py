@@ -13,38 +13,50 @@ from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.latents import read_latents
 from nuvit_hf.io.particles import ParticleFiles
+from nuvit_hf.models.devices import Device
+from nuvit_hf.train.hardware import choose_device, enough_memory
 
 MAX_VOLUMES = 2000
 
 
+@enough_memory("Close other programs that use it.")
 def embed(
-    model: str | Path, particles: str | Path, out: str | Path | None = None, **files: Unpack[ParticleFiles]
+    model: str | Path,
+    particles: str | Path,
+    out: str | Path | None = None,
+    *,
+    device: Device | None = None,
+    **files: Unpack[ParticleFiles],
 ) -> NDArray[np.float32]:
     """Return the `(N, L)` latents of particles, seen in training or not, and save them to the `.npy` file `out`.
 
     Their poses must be in the frame of the particles that the model was trained on.
     """
+    device = choose_device(device)
     if out is not None:
         refuse_existing(Path(out))
     found = read_particles(particles, **files)
-    network, _, calibration = load_reconstruction(model)
-    latents = embed_particles(network, calibration, found)
+    latents = embed_particles(load_reconstruction(model, device), found)
     if out is not None:
         with atomic_path(Path(out)) as path, path.open("wb") as file:
             np.save(file, latents)
     return latents
 
 
-def volumes(model: str | Path, z: str | Path | NDArray[np.floating], out: str | Path) -> list[Path]:
+@enough_memory("Close other programs that use it.")
+def volumes(
+    model: str | Path, z: str | Path | NDArray[np.floating], out: str | Path, *, device: Device | None = None
+) -> list[Path]:
     """Write a map for each row of `z`, a file or an array, into the new folder `out`. Names sort in row order."""
+    device = choose_device(device)
     refuse_existing(Path(out))
-    network, maps, calibration = load_reconstruction(model)
+    network, maps, _, width = load_reconstruction(model, device)
     latents = read_latents(z, maps.axes.shape[1])
     if len(latents) > MAX_VOLUMES:
         raise InputError(
             f"--z holds {len(latents):,} latents, over the limit of {MAX_VOLUMES:,} maps. A run's z.npy has a row for "
             "every particle: save the few that you want, such as np.load('z.npy')[:10]."
         )
-    pixel_size = (calibration.field_of_view_angstrom or np.nan) / len(maps.consensus_support)
+    pixel_size = width / len(maps.consensus_support)
     densities = (network.decode_volumes(torch.tensor(latent[None]))[0] for latent in latents)
     return write_numbered(densities, range(len(latents)), Path(out), "volume", pixel_size)

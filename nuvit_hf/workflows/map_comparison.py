@@ -9,12 +9,20 @@ import torch
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.maps import read_map, read_mask
 from nuvit_hf.metrics import fsc as metric
+from nuvit_hf.models.devices import Device
+from nuvit_hf.train.hardware import choose_device, enough_memory
 
 THRESHOLDS = (0.5, metric.HALF_MAP_THRESHOLD)
 
 
+@enough_memory("Compare the maps at a smaller box.")
 def fsc(
-    first: str | Path, second: str | Path, *, mask: str | Path | None = None, cryodrgn_shells: bool = False
+    first: str | Path,
+    second: str | Path,
+    *,
+    mask: str | Path | None = None,
+    cryodrgn_shells: bool = False,
+    device: Device | None = None,
 ) -> dict[str, Any]:
     """Correlate two MRC maps shell by shell.
 
@@ -22,7 +30,7 @@ def fsc(
         "auc"; "resolution_0.5" and "resolution_0.143", in the "unit" Å or, with no pixel size, in pixels; and the
         curve, as "frequency" in cycles per pixel and "fsc".
     """
-    maps = [read_map(path, cube=True) for path in (first, second)]
+    device, maps = choose_device(device), [read_map(path, cube=True) for path in (first, second)]
     for path, (density, _) in zip((first, second), maps, strict=True):
         if density.min() == density.max() or len(density) < 4:
             raise InputError(f"{path} is empty or constant, so it correlates with nothing. Check how it was made.")
@@ -32,7 +40,9 @@ def fsc(
         raise InputError(f"{first} has {first_grid}, but {second} has {second_grid}. Bring them to the same grid.")
     size, pixel_size = sizes[0], pixel_sizes[0] if pixel_sizes else None
     weights = 1 if mask is None else read_mask(mask, size, pixel_size)
-    curve = metric.fsc(*(torch.from_numpy(x.density * weights) for x in maps), cryodrgn_shells=cryodrgn_shells)
+    curve = metric.fsc(
+        *(torch.from_numpy(x.density * weights).to(device) for x in maps), cryodrgn_shells=cryodrgn_shells
+    )
     width = size * (pixel_size or 1)
     return {
         "auc": float(metric.fsc_auc(curve)),

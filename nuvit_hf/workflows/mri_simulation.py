@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from tqdm.auto import tqdm
 
 from nuvit_hf.classify.columns import ColumnChoice
@@ -54,7 +55,7 @@ def simulate_mri(
         splits = {name: splits[name]}
     first = next(iter(splits.values()))
     survey = first.source.survey(first.rows)
-    if survey.is_complex or survey.kind.endswith("particles"):
+    if survey.is_complex or survey.is_particles:
         raise InputError(f"{data} does not hold magnitude images or scans. Give data that does.")
     size = max(survey.side, MIN_SIZE) if size is None else size
     if not MIN_SIZE <= size <= MAX_SIZE or seed < 0:
@@ -63,9 +64,9 @@ def simulate_mri(
     if like is not None:
         load_config(like)
         theirs = load_processor(like)
-        for setting in ("slice_plane", "field_of_view_mm", "num_slices"):
-            setattr(processor, setting, getattr(theirs, setting))
-    first.source.calibrate(first.rows, processor)
+        slicing = {name: getattr(theirs, name) for name in ("slice_plane", "field_of_view_mm", "num_slices")}
+        processor = processor.with_settings(**slicing)
+    processor = processor.with_settings(**first.source.calibrate(first.rows, processor, torch.device("cpu")))
     if set(splits) == {"train"}:
         logger.warning("Warning: this is training data. evaluate cannot tell its k-space from that of new examples.")
     trajectory, reading = acquisition.trajectory(size), {"axes": "slice,coil,y,x"}

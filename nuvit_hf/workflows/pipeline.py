@@ -23,8 +23,9 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
         return BatchFeature({"pixel_values": slices, "slice_counts": torch.tensor([len(slices)])})
 
 
-PIPELINE_REGISTRY.register_pipeline(
-    "nuvit-classification", NUViTClassificationPipeline, pt_model=AutoModelForImageClassification, type="image"
-)
-# With this attribute, saving the pipeline would mark its model as needing trust_remote_code=True.
-del NUViTClassificationPipeline._registered_impl
+# `register_pipeline` would also mark the class as custom code, and a saved pipeline would then need trust_remote_code.
+PIPELINE_REGISTRY.supported_tasks["nuvit-classification"] = {
+    "impl": NUViTClassificationPipeline,
+    "pt": (AutoModelForImageClassification,),
+    "type": "image",
+}

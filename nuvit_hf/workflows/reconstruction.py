@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import shlex
+from functools import cache
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,41 +11,45 @@ import numpy as np
 import torch
 
 from nuvit_hf import workflows
+from nuvit_hf.cryoem.pose_checks import POSES_DO_NOT_MATTER, check_sample
 from nuvit_hf.cryoem.reconstruction.fitting import (
-    check_particles,
+    Problem,
     fit_reconstruction,
-    make_consensus,
 )
 from nuvit_hf.cryoem.reconstruction.recipe import (
     ReconstructionRecipe,
-    reconstruction_cost,
     reconstruction_defaults,
+    reconstruction_needs,
 )
 from nuvit_hf.cryoem.reconstruction.saved import ANALYSIS
 from nuvit_hf.cryoem.selection import choose_particles
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
-from nuvit_hf.io import InputError
-from nuvit_hf.io.errors import first_line
+from nuvit_hf.io import InputError, Particles
 from nuvit_hf.io.indices import Indices
 from nuvit_hf.io.maps import read_mask
 from nuvit_hf.io.particles import ParticleFiles
+from nuvit_hf.io.run_records import Record
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
-from nuvit_hf.train.examples import Examples
-from nuvit_hf.train.hardware import best_device, keep_freed_memory
-from nuvit_hf.train.processes import is_main
+from nuvit_hf.models.devices import Device
+from nuvit_hf.train.examples import content_keys, fingerprint
+from nuvit_hf.train.hardware import enough_memory
+from nuvit_hf.train.processes import go_on_alone, is_main, on_main, together
 from nuvit_hf.train.recipe import read_recipe
-from nuvit_hf.train.run_folder import CHECKPOINTS, claim, refuse_foreign
+from nuvit_hf.train.rows import Rows, sample_rows
+from nuvit_hf.train.run_folder import begun_recipe, claim
 from nuvit_hf.train.settings_files import SettingsSource
-from nuvit_hf.train.splits import hold_out
+from nuvit_hf.train.splits import held_out
 
 MIN_PARTICLES = 100
 MIN_BOX, MAX_BOX = 16, 512
 _MIN_HELD_OUT = 10
+_CHECKED_PARTICLES, _CHECKED_BOX = 2400, 32
 
 logger = logging.getLogger(__name__)
 
 
+@enough_memory("Lower maps.box_size or maps.num_changes in a recipe, or extract the particles with a smaller box.")
 def reconstruct(
     particles: str | Path,
     out: str | Path,
@@ -55,6 +60,8 @@ def reconstruct(
     focus_mask: str | Path | None = None,
     seed: int | None = None,
     analysis: bool = True,
+    gradient_accumulation_steps: int | None = None,
+    device: Device | None = None,
     **files: Unpack[ParticleFiles],
 ) -> dict[str, Any]:
     """Reconstruct into the run folder `out`. The same call again resumes it.
@@ -64,81 +71,114 @@ def reconstruct(
         mask: An MRC mask around the whole molecule, in place of the automatic one.
         focus_mask: An MRC mask outside which the molecule is held rigid.
         analysis: Whether to go on to `analyze` once the run is saved.
+        seed, gradient_accumulation_steps: Override the recipe's.
+        device: Such as "cpu", "cuda", "cuda:1" or "mps". By default a GPU, if there is one.
         files: The options of `io.read_particles`.
     Returns:
         The results that `run.json` records, among them "variability_found". Under a launcher, only the main process
         gets them.
     """
-    out = Path(out)
-    refuse_foreign(out)
-    given = read_recipe(recipe, ReconstructionRecipe, seed=seed)
+    out, accumulation = Path(out), {"gradient_accumulation_steps": gradient_accumulation_steps}
+    given = read_recipe(recipe, ReconstructionRecipe, seed=seed, training=accumulation)
+    with together(device) as chosen:
+        begun, was_main = begun_recipe(out, "reconstruction", given), is_main()
+        found = _open(particles, indices, **files)
+        size = min(usable_box_size(found), MAX_BOX)
+        pixel_size = found.width_angstrom / size
+        masks = [None if x is None else torch.from_numpy(read_mask(x, size, pixel_size)) for x in (mask, focus_mask)]
+        train, validation = _split(found, begun or given)
+        calibrated = cache(lambda: ParticleStream.calibrated(found, np.arange(len(found)), size, chosen))
+        resolved = begun or _resolve(given, recipe, calibrated(), size, len(train))
+        with claim(out, _identity(found, masks), given, resolved, chosen) as record:
+            if "results" in record:
+                logger.info("%s already holds this run, finished.", out)
+            else:
+                problem, config = Problem(calibrated(), size, train, validation, *masks), resolved.config(recipe)
+                _announce(problem, config, resolved)
+                record = fit_reconstruction(problem, config, resolved, out, record)
+            if not was_main:
+                return {}
+            go_on_alone()
+            if analysis and not (out / ANALYSIS).exists():
+                _analyze_saved_run(out, chosen)
+            return record["results"]
+
+
+def _open(particles: str | Path, indices: Indices | None, **files: Unpack[ParticleFiles]) -> Particles:
     found = choose_particles(particles, indices=indices, **files)
     found.require("poses", "ctf")
     if (count := len(np.unique(found.image_ids))) < MIN_PARTICLES:
         name = found.path if indices is None else f"The selection from {found.path}"
         raise InputError(f"{name} has {count} particles, but a reconstruction needs {MIN_PARTICLES}. Give more.")
-    source, size = ParticleSource(found), min(usable_box_size(found), MAX_BOX)
-    if size < MIN_BOX:
+    found.check_stacks()
+    if (size := usable_box_size(found)) < MIN_BOX:
         raise InputError(f"{found.path} has a box of {size} pixels, below {MIN_BOX}. Extract it with less binning.")
-    pixel_size = (found.field_of_view_angstrom or np.nan) / size
-    masks = [None if x is None else torch.from_numpy(read_mask(x, size, pixel_size)) for x in (mask, focus_mask)]
+    return found
 
-    everything = Examples(source, np.arange(len(found)), np.zeros(len(found), np.int64), ("",), found.independent_units)
-    kept, held = hold_out(everything, given.data.validation_fraction, given.seed)
-    if len(held) < _MIN_HELD_OUT:
+
+def _split(found: Particles, recipe: ReconstructionRecipe) -> tuple[Rows, Rows]:
+    held = held_out(found.independent_units, None, recipe.data.validation_fraction, recipe.seed)
+    if held.sum() < _MIN_HELD_OUT:
         raise InputError(
-            f"Only {len(held)} particles of {found.path} can be held out, but the test needs {_MIN_HELD_OUT}. "
+            f"Only {held.sum()} particles of {found.path} can be held out, but the test needs {_MIN_HELD_OUT}. "
             "Raise data.validation_fraction, or give more particles or filaments."
         )
-    keep_freed_memory()
-    stream = ParticleStream.calibrated(found, everything.rows, size)
-    many_species = check_particles(stream, size, given.data)
-    resolved = given.over(
-        reconstruction_defaults(size, pixel_size, len(kept), best_device(), given.model, many_species)
-    )
-    config = resolved.config(recipe)
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def _resolve(
+    given: ReconstructionRecipe, origin: SettingsSource, stream: ParticleStream, size: int, count: int
+) -> ReconstructionRecipe:
+    """Complete a new run's recipe for `count` training particles, once their poses have passed the checks."""
+    looks_mixed = given.data.check_poses and on_main(lambda: _check_poses(stream, size))
+    many_species = looks_mixed if given.data.many_species is None else given.data.many_species
+    pixel_size = stream.particles.width_angstrom / size
+    recipe = given.over(reconstruction_defaults(size, pixel_size, count, stream.device, given.model, many_species))
+    given.refuse_ignored(config := recipe.config(origin), origin)
     if config.image_size > size or config.image_size % 2:
         raise InputError(f"model.image_size is {config.image_size}, but must be even and at most the box, {size}.")
-    identity = {
+    return recipe
+
+
+def _check_poses(stream: ParticleStream, size: int) -> bool:
+    """Stop at a mix-up of poses, shifts or CTFs, and tell whether the particles look like many species."""
+    check = check_sample(stream, sample_rows(stream.rows, _CHECKED_PARTICLES), min(size, _CHECKED_BOX))
+    if check and check.problem:
+        raise InputError(f"{stream.particles.path}: {check.problem} To go on regardless, set data.check_poses: false.")
+    if check and not check.poses_matter:
+        logger.warning("Warning: %s", POSES_DO_NOT_MATTER)
+    return bool(check and check.many_species)
+
+
+def _identity(found: Particles, masks: list[torch.Tensor | None]) -> Record:
+    source, rows = ParticleSource(found), np.arange(len(found))
+    data = fingerprint(content_keys(source, rows), found.independent_units, source.metadata(rows))
+    return {
         "task": "reconstruction",
-        "data": {"count": len(found), "fingerprint": everything.fingerprint()},
+        "data": {"count": len(found), "fingerprint": data},
         "masks": [None if x is None else hashlib.sha256(x.numpy().tobytes()).hexdigest()[:16] for x in masks],
     }
-    with claim(out, identity, resolved) as record:
-        if "results" in record:
-            logger.info("%s already holds this run, finished.", out)
-        else:
-            _announce(stream, size, config, resolved)
-            consensus = make_consensus(stream, masks, focus_mask, out / CHECKPOINTS / "half_maps.safetensors")
-            fit_reconstruction(
-                stream, {"train": kept.rows, "validation": held.rows}, consensus, config, resolved, out, record
-            )
-        if not is_main():
-            return {}
-        if analysis and not (out / ANALYSIS).exists():
-            _analyze_saved_run(out)
-        return record["results"]
 
 
-def _announce(stream: ParticleStream, size: int, config: NUViTConfig, recipe: ReconstructionRecipe) -> None:
-    found = stream.particles
-    pixel_size = (found.field_of_view_angstrom or np.nan) / size
-    minutes, gigabytes = reconstruction_cost(len(found), found.common_box_size, size, config, recipe)
+def _announce(problem: Problem, config: NUViTConfig, recipe: ReconstructionRecipe) -> None:
+    stream, size, found = problem.stream, problem.box_size, problem.stream.particles
+    pixel_size = found.width_angstrom / size
     logger.info("Data: %s particles, box %d at %.3g Å", f"{len(found):,}", size, pixel_size)
     if size < found.common_box_size - 1 and size < MAX_BOX:
         logger.warning(
             "The maps stop at %.1f Å, where aberrations that are not applied begin to matter.", 2 * pixel_size
         )
-    logger.info("Estimate: about %.2g minutes on one CPU core, and %.2g GB of memory", minutes, gigabytes)
+    memory, disk = reconstruction_needs(len(found), size, config, recipe.maps)
+    logger.info("Device: %s. The run needs about %.2g GB of memory and %.2g GB of disk.", stream.device, memory, disk)
     logger.info("Recipe:\n%s", recipe.as_yaml(compact=True).rstrip())
     logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
 
 
-def _analyze_saved_run(out: Path) -> None:
+def _analyze_saved_run(out: Path, device: torch.device) -> None:
     try:
-        workflows.analyze(out)
-    except Exception as error:
-        raise InputError(
-            f"The model and latents are saved in {out}, but their analysis failed ({first_line(error)}). "
-            f"Try it again with: nuvit analyze {shlex.quote(str(out))}"
-        ) from error
+        workflows.analyze(out, device=device)
+    except BaseException:
+        logger.warning(
+            "The model and latents are saved. To repeat the analysis: nuvit analyze %s", shlex.quote(str(out))
+        )
+        raise

@@ -16,19 +16,20 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions
 from nuvit_hf.io.run_records import TRAINED_ON, Record
 from nuvit_hf.metrics.classification import FEWEST_GROUPS, score_intervals, score_logits
-from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.models.devices import Device
 from nuvit_hf.train.examples import Examples
-from nuvit_hf.train.hardware import best_device
+from nuvit_hf.train.hardware import enough_memory
 from nuvit_hf.train.loop import History
-from nuvit_hf.train.processes import is_main
+from nuvit_hf.train.processes import go_on_alone, is_main, together
 from nuvit_hf.train.recipe import read_recipe
-from nuvit_hf.train.run_folder import CHECKPOINTS, claim, finishing, refuse_foreign
+from nuvit_hf.train.run_folder import CHECKPOINTS, begun_recipe, claim, finishing
 from nuvit_hf.train.settings_files import SettingsSource
 from nuvit_hf.train.splits import Splits, training_splits
 
 logger = logging.getLogger(__name__)
 
 
+@enough_memory("Lower model.image_size in a recipe, and train into a new --out.")
 def train(
     data: str | Path,
     out: str | Path,
@@ -38,47 +39,59 @@ def train(
     label_column: str | None = None,
     group_by: str | None = None,
     seed: int | None = None,
+    gradient_accumulation_steps: int | None = None,
+    device: Device | None = None,
     **files: Unpack[FileOptions],
 ) -> dict[str, dict[str, float]]:
     """Train a classifier into the run folder `out`. The same call again resumes it.
 
     Args:
         data: A Hub name, parquet files, class folders, a table of files, OASIS-1, or a particle file.
-        recipe: A YAML file or a mapping. What it leaves out comes from the table in `train/defaults.py`.
+        recipe: A YAML file or a mapping. What it leaves out comes from the tables in `train/defaults.py`.
         from_model: A model to fine-tune. Its architecture replaces the default one.
-        label_column, group_by, seed: Override the recipe's.
+        label_column, group_by, seed, gradient_accumulation_steps: Override the recipe's.
+        device: Such as "cpu", "cuda", "cuda:1" or "mps". By default a GPU, if there is one.
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
         The scores on the "validation" split, and on the "test" split if the data has one. Under a launcher, only
         the main process gets them.
     """
-    out = Path(out)
-    refuse_foreign(out)
-    options = {name: value for name, value in [("label_column", label_column), ("group_by", group_by)] if value}
-    given = read_recipe(recipe, ClassificationRecipe, seed=seed, data=options or None)
-    splits = load_splits(data, ColumnChoice(given.data.label_column, given.data.group_by), **files)
-    is_held_out = "validation" not in splits
-    splits = training_splits(splits, str(data), given.data.validation_fraction, given.seed)
-    if given.data.refit and not is_held_out:
-        raise InputError(f"{data} has a validation split of its own, which is never trained on. Drop data.refit.")
+    out, columns = Path(out), {"label_column": label_column or None, "group_by": group_by or None}
+    accumulation = {"gradient_accumulation_steps": gradient_accumulation_steps}
+    given = read_recipe(recipe, ClassificationRecipe, seed=seed, data=columns, training=accumulation)
+    with together(device) as chosen:
+        begun = begun_recipe(out, "classification", given)
+        known = begun or given
+        found = load_splits(data, ColumnChoice(known.data.label_column, known.data.group_by), **files)
+        splits = training_splits(found, str(data), known.data.validation_fraction, known.seed)
+        start = None if from_model is None else Pretrained(from_model)
+        resolved = begun or resolve_recipe(
+            _with_refit(given, found, splits, data), splits["train"], recipe, chosen, start
+        )
+        identity = {
+            "task": "classification",
+            "data": {name: {"count": len(x), "fingerprint": x.fingerprint()} for name, x in splits.items()},
+            "start": start and start.fingerprint(),
+        }
+        with claim(out, identity, given, resolved, chosen) as record:
+            if "results" in record:
+                logger.info("%s already holds this run, finished.", out)
+                return record["results"] if is_main() else {}
+            counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
+            logger.info("Data: %s examples in %d classes", counts, len(splits["train"].classes))
+            logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
+            # The test split is decoded too, so that a bad file stops the run now.
+            fitting = ClassifierFitting(splits, resolved, out / CHECKPOINTS, chosen, start)
+            return _run(fitting, resolved, out, record | {"hub_data": None if Path(data).exists() else data})
 
-    start = None if from_model is None else Pretrained(from_model)
-    refit = (
-        is_held_out and not given.data.validation_fraction and needs_refit({name: len(x) for name, x in splits.items()})
-    )
-    resolved, config = resolve_recipe(given.over({"data": {"refit": refit}}), splits["train"], recipe, start)
-    identity = {
-        "task": "classification",
-        "data": {name: {"count": len(split), "fingerprint": split.fingerprint()} for name, split in splits.items()},
-        "start": start and start.fingerprint(),
-    }
-    with claim(out, identity, resolved) as record:
-        if "results" in record:
-            logger.info("%s already holds this run, finished.", out)
-        else:
-            record["hub_data"] = None if Path(data).exists() else data
-            _run(splits, resolved, config, start, out, record)
-        return record.get("results", {})
+
+def _with_refit(given: ClassificationRecipe, found: Splits, splits: Splits, data: str | Path) -> ClassificationRecipe:
+    """Decide on `data.refit`. `found` are the data's own splits, and `splits` those with one held out."""
+    if "validation" in found and (given.data.refit or given.data.validation_fraction):
+        name = "refit" if given.data.refit else "validation_fraction"
+        raise InputError(f"{data} has a validation split of its own, which is kept as it is. Drop data.{name}.")
+    is_ours = "validation" not in found and not given.data.validation_fraction
+    return given.over({"data": {"refit": is_ours and needs_refit({name: len(x) for name, x in splits.items()})}})
 
 
 def _intervals(examples: Examples, logits: NDArray[np.float32]) -> Record:
@@ -88,32 +101,21 @@ def _intervals(examples: Examples, logits: NDArray[np.float32]) -> Record:
     return {"groups": count, "scores": score_intervals(logits, examples.labels, examples.classes, groups)}
 
 
-def _run(
-    splits: Splits,
-    recipe: ClassificationRecipe,
-    config: NUViTConfig,
-    start: Pretrained | None,
-    out: Path,
-    record: Record,
-) -> None:
-    counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
-    logger.info("Data: %s examples in %d classes", counts, config.num_labels)
-    logger.info("Recipe:\n%s", recipe.as_yaml(compact=True).rstrip())
-    # The test split is decoded too, so that a bad file stops the run now.
-    fitting = ClassifierFitting(splits, recipe, config, out / CHECKPOINTS, start)
-    model, processor, trained_on = fitting.model, fitting.processor, ["train"]
-    logger.info("Model: %s trained parameters on %s", f"{model.num_parameters(only_trainable=True):,}", best_device())
+def _run(fitting: ClassifierFitting, recipe: ClassificationRecipe, out: Path, record: Record) -> Record:
+    """Train, finish the run folder and return its scores. Only the main process gets them."""
+    model, processor, splits, trained_on = fitting.model, fitting.processor, fitting.splits, ["train"]
+    logger.info("Model: %s trained parameters on %s", f"{model.num_parameters(only_trainable=True):,}", model.device)
     history, logits = fitting.fit(trained_on, recipe, out), {"validation": fitting.logits("validation")}
     if recipe.data.refit:
         logger.info("Training further, with the validation split added")
         trained_on, shorter = ["train", "validation"], {"epochs": recipe.training.epochs / 2}
         again = recipe.model_copy(update={"training": recipe.training.model_copy(update=shorter)})
         history = _continued(history, fitting.fit(trained_on, again, out / CHECKPOINTS / "refit"))
-    if not is_main():
-        return
 
     if "test" in splits:
         logits["test"] = fitting.logits("test")
+    if not go_on_alone():
+        return {}
     record["results"] = {name: score_logits(x, splits[name].labels, splits[name].classes) for name, x in logits.items()}
     record["intervals"] = {name: _intervals(splits[name], x) for name, x in logits.items()}
     record["history"] = history
@@ -121,6 +123,7 @@ def _run(
     with finishing(out, record, recipe, model, processor) as folder:
         np.save(folder / TRAINED_ON, np.concatenate([splits[name].keys for name in trained_on]))
         (folder / "report.html").write_text(report, encoding="utf-8")
+    return record["results"]
 
 
 def _continued(first: History, second: History) -> History:

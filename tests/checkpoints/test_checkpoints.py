@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,19 +10,21 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from particle_projects import particle_arguments
 from PIL import Image
 from scipy.spatial.transform import Rotation
-from transformers import AutoImageProcessor, AutoModel
+from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.inference import classify
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
 from nuvit_hf.cryoem.reconstruction.recipe import ReconstructionRecipe
-from nuvit_hf.models.particle_batch import CPU, half_disc
+from nuvit_hf.io import read_particles
+from nuvit_hf.models.particle_batch import disc_size
 from nuvit_hf.train.recipe import read_recipe
 from nuvit_hf.train.saved_models import load_any_model
-from nuvit_hf.workflows import evaluate, publish, simulate_particles
+from nuvit_hf.workflows import embed, evaluate, predict, publish, simulate_particles
 
 ROOT = Path(__file__).parents[2]
 MEGABYTES = {"nuvit-cifar10": 4, "nuvit-cifar100": 4, "nuvit-cryoem-igg1d": 3, "nuvit-cryoem-reconstruction": 3}
@@ -38,7 +41,7 @@ def outputs(name):
     model, processor = load_any_model(ROOT / "model_cards" / name)
     if "cifar" in name:
         return {"logits": model.cpu()(**processor(picture(), return_tensors="pt")).logits}
-    places = torch.arange(2.0 * len(half_disc(model.config.image_size, CPU))).view(2, -1)
+    places = torch.arange(2.0 * disc_size(model.config.image_size)).view(2, -1)
     inputs = {
         "spectra": torch.stack([(0.7 * places).sin(), (1.3 * places).cos()], -1),
         "ctf": (0.05 * places).sin(),
@@ -127,6 +130,72 @@ def test_publishing_a_checkpoint_adds_its_code_and_renames_it(tmp_path):
     text = (tmp_path / "mine" / "README.md").read_text()
     assert 'checkpoint = "mine"' in text and "import nuvit_hf" not in text and "model_cards" not in text
     assert (tmp_path / "mine" / "modeling_reconstruction.py").is_file()
+
+
+@pytest.mark.parametrize("labels", [{"num_labels": 1}, {"id2label": {0: "age"}}])
+def test_a_classifier_opened_with_one_output_regresses(labels):
+    folder = ROOT / "model_cards" / "nuvit-cifar10"
+    model = AutoModelForImageClassification.from_pretrained(folder, ignore_mismatched_sizes=True, **labels)
+    targets = torch.tensor([3.0, -1.5])
+    result = model(torch.randn(2, 3, 32, 32), labels=targets)
+    torch.testing.assert_close(result.loss, (result.logits[:, 0] - targets).square().mean())
+
+
+def test_train_then_eval_changes_nothing():
+    model, images = (
+        AutoModelForImageClassification.from_pretrained(ROOT / "model_cards" / "nuvit-cifar10"),
+        torch.randn(2, 3, 32, 32),
+    )
+    config, logits = model.config.to_dict(), model(images).logits
+    assert model.train().eval()(images).logits.equal(logits) and model.config.to_dict() == config
+
+
+STANDALONE = """
+import sys
+sys.modules["nuvit_hf"] = None
+import numpy as np, transformers
+given = dict(np.load("arrays.npz"))
+images, poses = given.pop("images"), {name: given.pop(name) for name in ("rotations", "shifts", "pixel_size")}
+for name, kind, output in [("igg1d", "ImageClassification", "logits"), ("reconstruction", "PreTraining", "latents")]:
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=True)
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, trust_remote_code=True)
+    np.save(output, model(**processor(images, ctf=given, return_tensors="pt", **poses))[output].detach())
+"""
+
+
+def test_the_published_particle_models_take_arrays_without_this_package(particles, tmp_path):
+    for name in ("igg1d", "reconstruction"):
+        publish(ROOT / "model_cards" / f"nuvit-cryoem-{name}", to_dir=tmp_path / name)
+    found = read_particles(particles).subset(range(50))
+    arrays = particle_arguments(found)
+    poses = {name: arrays[name] for name in ("rotations", "shifts", "pixel_size")}
+    np.savez(tmp_path / "arrays.npz", images=7 * found.read_images(range(50)), **poses, **arrays["ctf"])
+    subprocess.run([sys.executable, "-c", STANDALONE], cwd=tmp_path, check=True)
+    latents, answers = embed(tmp_path / "reconstruction", particles)[:50], predict(tmp_path / "igg1d", particles)[:50]
+    np.testing.assert_allclose(np.load(tmp_path / "latents.npy"), latents, atol=0.05)
+    assert np.mean(np.load(tmp_path / "logits.npy").argmax(1) + 1 == [int(row["label"]) for row in answers]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x | {"images": -x["images"]}, "opposite sign.*gain=-1"),
+        (lambda x: x | {"ctf": x["ctf"] | {"defocus_u": 1.5}}, "looks like µm"),
+        (lambda x: x | {"ctf": x["ctf"] | {"voltage": 3e5}}, "voltage must be from"),
+        (lambda x: x | {"ctf": {"defocus": 1e4}}, "ctf lacks amplitude_contrast"),
+        (lambda x: x | {"rotations": x["rotations"][:, 0]}, r"rotations has shape \(100, 3\)"),
+        (lambda x: x | {"rotations": 2 * x["rotations"]}, "must be rotation matrices"),
+        (lambda x: x | {"pixel_size": 30.0}, "pixel_size must be one number"),
+        (lambda x: x | {"pixel_size": None}, "all three"),
+    ],
+)
+def test_particle_arrays_that_would_be_misread_are_refused(particles, change, message):
+    processor, found = (
+        AutoImageProcessor.from_pretrained(ROOT / "model_cards" / "nuvit-cryoem-igg1d"),
+        read_particles(particles).subset(range(100)),
+    )
+    with pytest.raises(ValueError, match=message):
+        processor(**change(particle_arguments(found) | {"images": found.read_images(range(100))}))
 
 
 if __name__ == "__main__":

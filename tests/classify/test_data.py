@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
 
-from nuvit_hf.classify.augmentation import Augmentation
+from nuvit_hf.classify.augmentation import Augmentation, Draws
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.simulate.lattices import LATTICES, lattice_points
-from nuvit_hf.train.batches import DRAWS
 from nuvit_hf.train.examples import Examples, encode_labels
 from nuvit_hf.train.splits import hold_out, training_splits
 
@@ -122,7 +121,10 @@ def test_classes_are_in_natural_order():
 
 
 def test_augmentation_moves_and_turns_pixels():
-    image, draws = torch.arange(64.0).reshape(1, 1, 8, 8), torch.rand(400, DRAWS, generator=torch.manual_seed(0))
+    image, draws = (
+        torch.arange(64.0).reshape(1, 1, 8, 8),
+        torch.rand(400, len(Draws._fields), generator=torch.manual_seed(0)).numpy(),
+    )
     turned = Augmentation(turn=True).apply(image.expand(400, 1, 8, 8), draws)
     symmetries = {np.rot90(x, n).tobytes() for x in (image[0, 0].numpy(), image[0, 0].numpy().T) for n in range(4)}
     assert {x[0].numpy().tobytes() for x in turned} == symmetries
@@ -143,7 +145,7 @@ def test_lattices_differ_in_neighbours_and_not_in_density():
 
 def test_tilt_zoom_contrast_and_erasing_do_what_they_say():
     image = torch.from_numpy(ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(24, 24)), 2)).float()
-    images, draws = image[None, None], torch.full((1, DRAWS), 0.25)
+    images, draws = image[None, None], np.full((1, len(Draws._fields)), 0.25, np.float32)
     turned = Augmentation(tilt=40).apply(images, draws)[0, 0]
     expected = ndimage.rotate(image, -20, reshape=False, mode="reflect")
     np.testing.assert_allclose(turned, expected, atol=0.1 * image.std())

@@ -168,8 +168,8 @@ def rigid(project, tmp_path_factory):
     subset, recipe = star.with_name("subset.star"), RECIPE | {"training": {"epochs": 1, "batch_size": 64}}
     select(star, subset, indices=np.arange(100, 600))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workflows, "analyze", lambda run: 1 / 0)
-        with pytest.raises(InputError, match="are saved in .* nuvit analyze"):
+        patch.setattr(workflows, "analyze", lambda run, device: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
             reconstruct(subset, out, recipe, indices=np.arange(100, 600, 2))
         patch.undo()
         patch.setattr(reconstruction, "fit_reconstruction", None)  # the second call must not train again

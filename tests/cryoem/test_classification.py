@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from particle_projects import particle_arguments
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from nuvit_hf.classify.columns import ColumnChoice
@@ -46,8 +47,9 @@ def test_another_sign_and_scale_give_the_same_answers(run, project):
 def test_the_saved_model_takes_spectra_and_asks_for_poses(run, project):
     out, star, _ = run
     model, processor = AutoModelForImageClassification.from_pretrained(out), AutoImageProcessor.from_pretrained(out)
-    inputs = next(ParticleSource(read_particles(star)).inputs(np.arange(5), processor))
-    scores = model(**{name: torch.tensor(x) for name, x in inputs.items()}).logits.softmax(1).max(1).values
+    particles = read_particles(star).subset(range(5))
+    inputs = processor(particles.read_images(range(5)), **particle_arguments(particles))
+    scores = model(**inputs).logits.softmax(1).max(1).values
     np.testing.assert_allclose(scores.detach(), [row["score"] for row in predict(out, star)[:5]], atol=1e-4)
     for call in (
         lambda: model(torch.zeros(1, 1, 24, 24)),

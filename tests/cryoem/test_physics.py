@@ -15,9 +15,12 @@ from nuvit_hf.cryoem.projection import Projector, nuisance_volumes
 from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io import read_particles
 from nuvit_hf.metrics.fsc import fsc, fsc_auc, last_shell_above
-from nuvit_hf.models.particle_batch import CPU, ParticleBatch, contrast_transfer, from_rfft, half_disc, to_images
+from nuvit_hf.models.particle_batch import ParticleBatch, from_rfft, half_disc, to_images
+from nuvit_hf.models.particle_images import contrast_transfer
 from nuvit_hf.models.particle_volumes import CONTRAST_DEVIATION, FourierVolumes
 from nuvit_hf.models.transform import fourier_resize
+
+CPU = torch.device("cpu")
 
 
 def rotations(count, seed=0):
@@ -31,8 +34,8 @@ def error(found, expected):
 def quick_map(star):
     particles = read_particles(star)
     rows = np.arange(len(particles))
-    stream = ParticleStream.calibrated(particles, rows, 24)
-    return backproject_halves(stream, rows, 24).maps()[:, 0] * stream.map_scale(24), stream
+    stream = ParticleStream.calibrated(particles, rows, 24, CPU)
+    return backproject_halves(stream, rows, 24)[0].maps()[:, 0] * stream.map_scale(24), stream
 
 
 def test_the_ctf_is_the_fixtures_with_relions_sign(shared_data):
@@ -70,7 +73,7 @@ def test_the_fast_likelihood_and_its_gradient_are_the_plain_ones(box, padding, s
     volumes.load_state_dict(state | {"voxels": torch.arange(size)})
     turns = torch.cat([rotations(2, seed), torch.eye(3)[None], torch.eye(3).roll(1, 0)[None]])
     batch, coefficients = ParticleBatch(torch.randn(4, count, 2), torch.randn(4, count), turns), torch.randn(4, 3)
-    fast = volumes(batch).basis_gain(coefficients.requires_grad_())
+    fast = volumes(batch).basis_likelihood_ratio(coefficients.requires_grad_())
 
     dense = torch.cat([volumes.fixed, volumes.weight * volumes.scale]).view(10, box, box, box)
     slices = Projector(dense, box + padding)(batch).flatten(1, 2).double()
@@ -130,8 +133,8 @@ def test_real_projections_with_their_true_poses_agree_between_halves(shared_data
     spectra = torch.view_as_real(from_rfft(torch.tensor(particles.read_spectra(range(100), 32))))
     turns, agreement = torch.tensor(particles.rotations).float(), []
     for poses in (turns, turns.mT):
-        sums = HalfMaps(32, 32)
-        sums.add(ParticleBatch(spectra, torch.ones(spectra.shape[:2]), poses), torch.arange(100) % 2)
+        sums = HalfMaps(32, 32, CPU)
+        sums.add(ParticleBatch(spectra, torch.ones(spectra.shape[:2]), poses), np.arange(100) % 2)
         agreement.append(fsc(*sums.maps()[:, 0])[3:10].mean())
     assert agreement[0] > 0.95 > 0.6 > agreement[1]
 

@@ -1,5 +1,6 @@
 import json
 import logging
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -8,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from particle_projects import particle_arguments
 from safetensors.torch import load_file
 from transformers import AutoImageProcessor, AutoModelForPreTraining
 
-from nuvit_hf.cryoem import consensus
 from nuvit_hf.cryoem.reconstruction.scores import cluster_scores, ring_scores
-from nuvit_hf.cryoem.stream import Calibration, ParticleStream
-from nuvit_hf.io import InputError, read_particles
+from nuvit_hf.cryoem.stream import ParticleStream
+from nuvit_hf.io import InputError, Particles, read_particles
 from nuvit_hf.train import stages
 from nuvit_hf.workflows import embed, evaluate, fsc, predict, reconstruction, volumes
 
@@ -63,10 +64,10 @@ def test_prototypes_draw_each_species_to_one_place(run, tmp_path):
 def test_the_run_folder_is_a_model(run):
     out, star, _ = run
     model = AutoModelForPreTraining.from_pretrained(out)
-    calibration = Calibration(**AutoImageProcessor.from_pretrained(out).particle_calibration)
-    batch = ParticleStream.like(read_particles(star), calibration, 16).batch(np.arange(7), 16)
-    outputs = model(**batch._asdict())
-    np.testing.assert_allclose(outputs.latents.detach(), np.load(out / "z.npy")[:7], atol=1e-4)
+    particles = read_particles(star).subset(range(70))
+    inputs = AutoImageProcessor.from_pretrained(out)(particles.read_images(range(70)), **particle_arguments(particles))
+    outputs = model(**inputs)
+    np.testing.assert_allclose(outputs.latents.detach(), np.load(out / "z.npy")[:70], atol=1e-4)
     assert outputs.loss < 0
     assert fsc(out / "half_map_1.mrc", out / "half_map_2.mrc", mask=out / "mask.mrc")["resolution_0.5"] < 25
     with pytest.raises(InputError, match="needs a NUViTForImageClassification"):
@@ -105,7 +106,8 @@ def test_a_focus_mask_holds_the_rest_rigid(run, tmp_path):
 )
 def test_the_papers_set_ups_train_with_an_encoder_blind_to_poses(run, tmp_path, name, encoder):
     paper = yaml.safe_load((Path(__file__).parents[2] / "training" / "paper" / f"{name}.yaml").read_text())
-    small = QUICK["model"] | {"num_shells": 16, "num_angles": 16, "patch_size": 8, "decoder_size": 16} | encoder
+    small = QUICK["model"] | {"patch_size": 8, "decoder_size": 16} | encoder
+    small |= {} if "token_kind" in encoder else {"num_shells": 16, "num_angles": 16}
     training = paper["training"] | ONE_STEP["training"]
     reconstruct(run[1], tmp_path, QUICK | {"model": paper["model"] | small, "training": training}, analysis=False)
     loaded = AutoModelForPreTraining.from_pretrained(tmp_path)
@@ -128,33 +130,51 @@ def test_the_papers_decoder_learns_the_states_in_any_units_and_loads_as_saved(pr
 
 def test_a_run_killed_in_each_long_stage_resumes_within_it(run, tmp_path, monkeypatch, caplog):
     """Each pass over the 1,500 particles takes two chunks. Every attempt dies on the second chunk of a new stage."""
-    monkeypatch.setattr(consensus, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(stages, "NOTE_SECONDS", 0)
-    read, whole_passes = ParticleStream.batches, []
+    monkeypatch.setattr(stages, "SAVE_SECONDS", 0)
+    read, passes = ParticleStream.batches, []
 
-    def batches(stream, rows, box_size):
-        if len(rows) > 1024 and (tmp_path / "run.json").exists():
-            whole_passes.append((len(rows), box_size))
-            yield next(read(stream, rows, box_size))
+    def batches(stream, chunks, box_size):
+        passes.append([len(rows) for rows in chunks] if box_size == 24 else None)
+        yield from read(stream, chunks[:1], box_size)
+        if len(chunks) > 1:
             raise KeyboardInterrupt
-        yield from read(stream, rows, box_size)
 
     monkeypatch.setattr(ParticleStream, "batches", batches)
-    monkeypatch.setattr(reconstruction, "check_particles", lambda *arguments: False)
-    for _ in range(3):
+    for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             reconstruct(run[1], tmp_path, QUICK)
     with caplog.at_level(logging.INFO, "nuvit_hf"):
         assert reconstruct(run[1], tmp_path, QUICK) == run[2]
-    assert whole_passes == [(1500, 24), (1500, 16), (1350, 24)] and "Resuming from step 132" in caplog.text
+    check, thumbnails = [1500], [1500]
+    assert list(filter(None, passes)) == [check, [750, 750], [750], [675, 675], [675], [150], thumbnails]
+    assert "Resuming from step 132" in caplog.text
     assert (tmp_path / "model.safetensors").read_bytes() == (run[0] / "model.safetensors").read_bytes()
 
 
-def test_two_processes_give_the_latents_that_one_does(run, launch, tmp_path):
+def test_every_image_is_read_twice_besides_a_few_samples(run, tmp_path, monkeypatch):
+    read, counts = Particles.read_blocks, np.zeros(1500, int)
+
+    def counted(particles, positions):
+        if not {"_measure", "check_sample", "_thumbnails"} & {frame.name for frame in traceback.extract_stack()}:
+            np.add.at(counts, positions, 1)
+        return read(particles, positions)
+
+    monkeypatch.setattr(Particles, "read_blocks", counted)
+    for _ in range(2):  # the second call finds the run finished
+        reconstruct(run[1], tmp_path, ONE_STEP | {"maps": {"num_changes": 2, "num_prototypes": 3}})
+    assert set(counts) == {2}
+
+
+def test_two_processes_give_the_latents_maps_and_verdict_that_one_does(run, launch, tmp_path):
     arguments = [run[1], "--out", tmp_path / "run", "--recipe", run[0] / "recipe.yaml", "--no-analysis"]
     assert launch("accelerate", "reconstruct", *arguments).count("Latents:") == 1
     assert json.loads((tmp_path / "run" / "run.json").read_text())["hardware"].startswith("2 × ")
     np.testing.assert_allclose(np.load(tmp_path / "run" / "z.npy"), np.load(run[0] / "z.npy"), atol=0.01)
+    results = json.loads((tmp_path / "run" / "run.json").read_text())["results"]
+    assert results == {name: pytest.approx(x, rel=0.01) if isinstance(x, float) else x for name, x in run[2].items()}
+    z = np.load(run[0] / "z.npy")[:3]
+    shared, alone = (volumes(x, z, tmp_path / name) for x, name in [(tmp_path / "run", "shared"), (run[0], "alone")])
+    np.testing.assert_allclose(*([mrcfile.read(path) for path in paths] for paths in (shared, alone)), atol=1e-3)
 
 
 def test_a_diverging_loss_stops_the_run_and_frees_its_folder(run, tmp_path):

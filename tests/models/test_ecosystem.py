@@ -86,7 +86,8 @@ def test_symmetric_classes_are_averaged_over_a_mirror_and_new_ones_are_not(saved
     assert (alone - expected).abs().max() > 0.01
     for logits in (model(**inputs).logits, model(images).logits):
         assert_close(logits, expected, atol=2e-3, rtol=0)
-    assert_close(model.train().eval()(**inputs).logits, alone)
+    assert_close(model.train()(**inputs).logits, alone)
+    assert_close(model.eval()(**inputs).logits, expected, atol=2e-3, rtol=0)
     renamed = AutoModelForImageClassification.from_pretrained(folder, id2label=dict(enumerate("bdq")))
     assert_close(renamed(**inputs).logits, alone)
 

@@ -36,7 +36,7 @@ def test_spectral_tokens_project_the_chosen_representation(build, representation
         "log_amplitude_phase": (patch.abs().log(), phase),
         "real_imaginary": (patch.real, patch.imag),
     }[representation]
-    tokens, positions = tokenizer(spectra, model.config.grid)
+    tokens, positions = tokenizer.embed(spectra, model.config.grid)
     assert_close(tokens[0, 3], tokenizer.projections[0].weight @ first, atol=1e-4, rtol=0)
     assert_close(tokens[0, 9], tokenizer.projections[1].weight @ second, atol=1e-4, rtol=0)
     assert positions[3].equal(positions[9]) and positions[3, 0] < -0.5 and positions[3, 1] > 0
@@ -45,7 +45,7 @@ def test_spectral_tokens_project_the_chosen_representation(build, representation
 def test_the_channel_embedding_is_added_to_each_kind_of_token(build):
     model, _ = build(representation="real_imaginary")
     tokenizer = model.nuvit.embeddings.tokenizer
-    tokens, _ = tokenizer(torch.zeros(1, 1, 16, 24, 2), model.config.grid)
+    tokens, _ = tokenizer.embed(torch.zeros(1, 1, 16, 24, 2), model.config.grid)
     assert_close(tokens[0], tokenizer.channel_embedding.weight.repeat_interleave(6, 0))
 
 
@@ -171,3 +171,23 @@ def test_no_table_is_left_on_another_device(build, token_kind):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ValueError, match=message):
         NUViTConfig(**settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("num_shells", 32), ("representation", "real_imaginary"), ("stem_size", 4), ("num_rings", 2)]
+)
+def test_a_kind_of_token_lists_just_the_settings_that_change_it(build, token_kind, name, value):
+    images = torch.randn(2, 1, 16, 16)
+    (plain, _), (changed, _) = build(token_kind=token_kind), build(token_kind=token_kind, **{name: value})
+    assert plain(images).logits.equal(changed(images).logits) == (name not in plain.config.tokens.settings)
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "bool_masked_pos", "rotations"])
+def test_an_input_that_would_be_ignored_is_refused(build, token_kind, name):
+    with pytest.raises(ValueError, match=f"would ignore {name}"):
+        build(token_kind=token_kind)[0](torch.randn(2, 1, 16, 16), **{name: torch.ones(2, 4)})
+
+
+def test_pixel_tokens_never_drop_an_imaginary_part(build):
+    with pytest.raises(ValueError, match="take real images"):
+        build(token_kind="pixels")[0](torch.randn(2, 1, 16, 16, dtype=torch.complex64))

@@ -14,11 +14,11 @@ from scipy import ndimage
 from torch.testing import assert_close
 
 from nuvit_hf import KSpace, NUViTConfig, NUViTForImageClassification, NUViTImageProcessor, Scan
-from nuvit_hf.classify.augmentation import Augmentation
+from nuvit_hf.classify.augmentation import Augmentation, Draws, MRIAugmentation
 from nuvit_hf.io.kspace import read_kspace
-from nuvit_hf.models.mri_images import reconstruct
+from nuvit_hf.models.mri_images import magnitude_scan
 from nuvit_hf.simulate.mri import Acquisition, sensitivities
-from nuvit_hf.train.batches import DRAWS, BatchedArrays
+from nuvit_hf.train.batches import BatchedArrays, Steps
 
 HEAD = ndimage.gaussian_filter(phantom((3, 32, 32)), (0, 1, 1))
 PROCESSOR = NUViTImageProcessor(32, num_shells=16, num_angles=32)
@@ -60,7 +60,7 @@ def test_phase_scale_and_coil_order_change_nothing(sampling, phase, exponent, or
 
 def test_an_odd_image_comes_back_in_place_and_is_cropped_about_its_centre():
     image = phantom((1, 21, 15))
-    found = reconstruct(KSpace(to_kspace(coil_images(image)), crop=(10, 15))).voxels
+    found = magnitude_scan(KSpace(to_kspace(coil_images(image)), crop=(10, 15))).voxels
     np.testing.assert_allclose(found, image[:, 5:15], atol=0.01)
 
 
@@ -95,10 +95,11 @@ def test_a_scans_logits_are_the_mean_of_its_slices():
 
 def test_a_batch_keeps_each_scans_slices_together_and_changes_them_alike():
     arrays = {"pixel_values": np.arange(6.0), "slice_counts": np.array([2, 1, 3]), "labels": np.arange(3)}
-    batch = BatchedArrays(arrays, augment=lambda x, draws, _: torch.stack([x, draws[:, 0]])).__getitems__([2, 0])
-    values, draws = batch["pixel_values"]
-    assert values.tolist() == [3, 4, 5, 0, 1] and batch["labels"].tolist() == [2, 0]
-    assert draws.unique_consecutive(return_counts=True)[1].tolist() == [3, 2]
+    batch = Steps(BatchedArrays(arrays, np.array([2, 0])), 2, 1, 0, lambda rng, _, count: rng.random((count, 1)))[0]
+    assert batch["pixel_values"].tolist() == [
+        x for label in batch["labels"] for x in {0: [0, 1], 2: [3, 4, 5]}[int(label)]
+    ]
+    assert torch.tensor(batch["draws"]).unique_consecutive(return_counts=True)[1].equal(batch["slice_counts"])
 
 
 @pytest.mark.parametrize("sampling", ["cartesian", "radial"])
@@ -125,7 +126,7 @@ def test_the_simulators_noise_and_undersampling_are_as_stated():
 @pytest.mark.parametrize("sampling", ["cartesian", "radial"])
 def test_augmentation_adds_artefacts_to_its_share_of_the_images(sampling):
     images = torch.from_numpy(HEAD[:1] / 100 - 2).expand(40, 1, 32, 32)
-    draws = torch.rand(40, DRAWS, generator=torch.manual_seed(0))
+    draws = torch.rand(40, len(Draws._fields), generator=torch.manual_seed(0)).numpy()
 
     def errors(**settings):
         changed = Augmentation(mri={"sampling": sampling, "noise": 0, **settings}).apply(images, draws, black=-2)
@@ -133,6 +134,16 @@ def test_augmentation_adds_artefacts_to_its_share_of_the_images(sampling):
 
     assert errors(share=1).max() < 0.03
     assert 10 < (errors(acceleration=8) > 0.08).sum() == (errors(acceleration=8) > 1e-5).sum() < 30
+
+
+@pytest.mark.parametrize("sampling", ["cartesian", "radial"])
+def test_augmentation_measures_as_the_simulator_does(sampling):
+    augmentation = MRIAugmentation(sampling=sampling, acceleration=3, noise=0.1, share=1)
+    image, draws = HEAD[:1].astype(np.float32), Draws(*np.full((len(Draws._fields), 1), 2**-20))
+    values, points = augmentation.measure(image, np.random.default_rng(16)), augmentation.trajectory(32)
+    kspace = KSpace(values) if points is None else KSpace(values.reshape(1, 8, -1), points.reshape(-1, 2), (32, 32))
+    expected, found = magnitude_scan(kspace).voxels, augmentation.apply(torch.from_numpy(image[None]), draws)[0].numpy()
+    assert relative_error(found / found.mean(), expected / expected.mean()) < 5e-3
 
 
 def test_real_kspace_agrees_with_plain_reconstructions(shared_data):

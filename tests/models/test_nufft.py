@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nuvit_hf import NUFFT, polar_grid
-from nuvit_hf.models.nufft import Adjoint
 
 
 def waves(points, shape):
@@ -106,12 +105,27 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
-@given(st.integers(8, 21), st.integers(8, 21), st.sampled_from([1, 5]), st.integers(0, 99))
-def test_the_adjoint_is_the_weighted_direct_sum(height, width, count, seed):
-    rng = np.random.default_rng(seed)
-    points, weights = rng.uniform(-np.pi, np.pi, (200, 2)), rng.random(200)
-    values = rng.normal(size=(count, 200)) + 1j * rng.normal(size=(count, 200))
-    y, x = (np.exp(1j * np.outer(k, np.arange(n) - n // 2)) for k, n in zip(points.T, (height, width), strict=True))
-    expected = np.einsum("bs,sy,sx->byx", values * weights, y, x)
-    found = Adjoint(points, weights, (height, width))(torch.tensor(values, dtype=torch.complex64)).numpy()
-    assert np.linalg.norm(found - expected) < 3e-3 * np.linalg.norm(expected)
+@pytest.mark.parametrize(
+    ("settings", "tolerance"), [({}, 3e-5), ({"kernel_width": 4}, 3e-3), ({"backend": "torchkbnufft"}, 1e-3)]
+)
+@given(st.integers(8, 21), st.integers(8, 21), st.sampled_from([(), (1,), (2, 3)]), st.integers(0, 99))
+def test_the_adjoint_is_the_direct_sum_and_matches_the_transform(settings, tolerance, height, width, batch, seed):
+    points = np.random.default_rng(seed).uniform(-np.pi, np.pi, (20, 10, 2))
+    nufft, values = (
+        NUFFT(points, (height, width), **settings),
+        random_images(*batch, 20, 10, is_complex=True, seed=seed),
+    )
+    found, images = nufft.adjoint(values), random_images(*batch, height, width, is_complex=True)
+    expected = np.einsum("pyx,...p->...yx", waves(points, (height, width)).conj(), values.flatten(-2).numpy())
+    assert relative_error(found, expected) < tolerance
+    difference = nufft(images).flatten().vdot(values.flatten()) - images.flatten().vdot(found.flatten())
+    assert difference.abs() < 1e-5 * images.norm() * found.norm()
+
+
+def test_the_adjoint_has_gradients_and_checks_its_shape():
+    nufft, values = NUFFT(polar_grid(4, 6), (5, 7)), random_images(2, 4, 6, is_complex=True).requires_grad_()
+    images = random_images(2, 5, 7, is_complex=True, seed=1)
+    (nufft.adjoint(values) * images.conj()).real.sum().backward()
+    assert relative_error(values.grad, direct_sum(images, polar_grid(4, 6))) < 3e-5
+    with pytest.raises(ValueError, match=r"points of shape \(4, 6\)"):
+        nufft.adjoint(torch.zeros(6, 4))

@@ -3,6 +3,7 @@ import pytest
 import torch
 from PIL import Image
 from torch.testing import assert_close
+from transformers.image_utils import ChannelDimension
 
 from nuvit_hf import NUViTImageProcessor
 
@@ -74,3 +75,32 @@ def test_a_call_changes_neither_the_image_nor_the_processor():
     assert (image == 200).all() and processor.num_shells == 128
     with pytest.raises(ValueError, match="max_frequency cannot be set"):
         processor(image, max_frequency=0.5)
+
+
+def test_a_call_takes_the_arguments_that_other_processors_do(build, token_kind, pictures):
+    model, processor = build(token_kind=token_kind, num_channels=3)
+    squares = [picture[:, :20] for picture in pictures]
+    model.config.update(model.config.resized(20))
+    expected = processor.for_config(model.config)(squares, return_tensors="pt")
+    for size in (20, {"height": 20, "width": 20}, (20, 20)):
+        assert_close(dict(processor(squares, size=size, device="cpu", return_tensors="pt")), dict(expected))
+    kept = processor(squares, size=24, do_resize=False, return_tensors="pt")
+    assert kept.get("grid", torch.tensor([[20]]))[0, -1] == 20
+
+
+def test_without_resizing_an_image_keeps_its_pixels_or_is_refused(pictures):
+    processor = NUViTImageProcessor(8, num_channels=3, token_kind="pixels", do_normalize=False)
+    kept = processor(pictures[0][:, :20], do_resize=False, return_tensors="np")["pixel_values"]
+    np.testing.assert_allclose(kept[0].transpose(1, 2, 0) * 255, pictures[0][:, :20], atol=1e-4)
+    for images, message in [(pictures[0], "must be square"), ([np.ones((4, 4)), np.ones((6, 6))], "must be equal")]:
+        with pytest.raises(ValueError, match=message):
+            processor(images, do_resize=False)
+
+
+@pytest.mark.parametrize("hold", [np.asarray, torch.tensor])
+def test_the_stated_layout_settles_an_ambiguous_shape(hold):
+    values = np.random.default_rng(0).random((3, 3, 3), np.float32)
+    processor = NUViTImageProcessor(3, num_channels=3, token_kind="pixels", do_normalize=False)
+    for layout, expected in [(ChannelDimension.FIRST, values), ("channels_last", values.transpose(2, 0, 1))]:
+        found = processor(hold(values), input_data_format=layout, return_tensors="np")["pixel_values"]
+        np.testing.assert_array_equal(found[0], expected)

@@ -3,8 +3,8 @@
     python tests/support/freeze.py tests/releases/format_N
 
 Run it once for each new format version, with that release's code. It uses only documented calls. The folder gets tiny
-made-up data, finished and interrupted runs, and every command's answers. Pages and plots are left out, since no command
-reads them.
+made-up data, finished and interrupted runs, and every command's answers. Pages, plots and the checkpoints' copies of
+the code are left out, since no command reads them.
 """
 
 import contextlib
@@ -122,7 +122,7 @@ def freeze():
         interrupt(name)
     Path("answers.json").write_text(json.dumps({name: answers(name, Path("scratch")) for name in RUNS}) + "\n")
     shutil.rmtree("scratch")
-    for path in [x for pattern in ("*.html", "plots/*.png", "plots/*.svg") for x in Path().rglob(pattern)]:
+    for path in [x for pattern in ("*.py", "*.html", "plots/*.png", "plots/*.svg") for x in Path().rglob(pattern)]:
         path.unlink()
 
 

@@ -72,3 +72,10 @@ def write_project(
     for state in range(states):
         mrcfile.write(folder / "truth" / f"volume_{state + 1:03d}.mrc", true_volume(state), voxel_size=PIXEL)
     return folder / "particles.star"
+
+
+def particle_arguments(particles):
+    """Return what the processor needs to know of `read_particles`' particles, besides their images."""
+    names = ("defocus_u", "defocus_v", "defocus_angle", "voltage", "spherical_aberration", "amplitude_contrast")
+    known = {name: getattr(particles, name) for name in ("rotations", "shifts", "pixel_size")}
+    return known | {"ctf": {name: getattr(particles, name) for name in names}, "return_tensors": "pt"}

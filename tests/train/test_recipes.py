@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nuvit_hf.classify.recipe import ClassificationRecipe
+from nuvit_hf.classify.recipe import ClassificationRecipe, image_defaults
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.metrics.classification import score_logits, top_classes
 from nuvit_hf.metrics.evaluate_metrics import ClassificationScores
-from nuvit_hf.train.defaults import image_defaults
 from nuvit_hf.train.examples import Survey
 from nuvit_hf.train.optimizers import make_optimizer
 from nuvit_hf.train.recipe import Schedule, read_recipe
+from nuvit_hf.workflows import reconstruct, train
 
 
 @pytest.mark.parametrize(
@@ -100,3 +100,23 @@ def test_scores_of_a_case_worked_by_hand():
     assert ClassificationScores().compute(predictions=top_classes(logits), references=[0, 0, 1, 5]) == scores
     expected = {"accuracy": 0.75, "top5_accuracy": 0.75, "balanced_accuracy": 2 / 3, "macro_f1": 0.6, "kappa": 5 / 9}
     assert scores == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("command", "data", "recipe", "name"),
+    [
+        (train, "images", {"model": {"representation": "amplitude_phase"}}, "model.representation"),
+        (train, "images", {"model": {"token_kind": "pixels", "num_shells": 16}}, "model.num_shells"),
+        (train, "images", {"model": {"token_kind": "spectral", "stem_size": 8}}, "model.stem_size"),
+        (train, "images", {"model": {"latent_size": 4}}, "model.latent_size"),
+        (train, "particles", {"augmentation": {"shift": 0.1}}, "augmentation.shift"),
+        (train, "particles", {"model": {"patch_size": 4}}, "model.patch_size"),
+        (train, "particles", {"data": {"value_scale": "8_bit"}}, "data.value_scale"),
+        (reconstruct, "particles", {"model": {"max_frequency": 0.5}}, "model.max_frequency"),
+        (reconstruct, "particles", {"training": {"label_smoothing": 0.1}}, "training.label_smoothing"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(command, data, recipe, name, classes, project, tmp_path):
+    with pytest.raises(InputError, match=f"{name} would be ignored"):
+        command(classes(tmp_path / "data") if data == "images" else project(count=120), tmp_path / "run", recipe)
+    assert not (tmp_path / "run").exists()

@@ -1,12 +1,11 @@
 """One run of a classification study."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from filelock import FileLock
 from study import Encoder, Row
@@ -15,19 +14,20 @@ from transformers.models.resnet.modeling_resnet import ResNetConvLayer
 
 from nuvit_hf.classify.augmentation import Augmentation
 from nuvit_hf.classify.columns import ColumnChoice
-from nuvit_hf.classify.fitting import ClassifierFitting, resolve_recipe
+from nuvit_hf.classify.fitting import ClassifierFitting, classifier_config, resolve_recipe
 from nuvit_hf.classify.inference import compute_logits
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
 from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.metrics.classification import score_logits
 from nuvit_hf.models.transform import sample_spectrum
-from nuvit_hf.train.batches import BatchedArrays, in_chunks
-from nuvit_hf.train.examples import Arrays, sample_rows
+from nuvit_hf.train.batches import Batch
 from nuvit_hf.train.recipe import Schedule
+from nuvit_hf.train.rows import Rows, sample_rows
 from nuvit_hf.train.splits import Splits, training_splits
 
 _WATCHED, _SCORED_OF_TRAIN, _BATCH = 16, 4000, 128
+CPU = torch.device("cpu")
 _OTHER_GRIDS = {"coarser": 0.75, "finer": 1.5}
 
 
@@ -55,7 +55,7 @@ def _splits(data: Path) -> Splits:
 
 def ceiling(data: Path) -> Row:
     """Score a matched filter that is given the true volumes."""
-    scores = ceiling_scores(_splits(data)["test"], data / "test" / "truth")
+    scores = ceiling_scores(_splits(data)["test"], data / "test" / "truth", CPU)
     return {"uses_poses": True} | {name.replace("ceiling", "test"): value for name, value in scores.items()}
 
 
@@ -75,14 +75,15 @@ def train(
     """
     splits = _splits(data)
     # Every key is set, since the defaults depend on the encoder.
-    augmentation = Augmentation(**settings["augmentation"]).model_dump()
     schedule = Schedule(**settings["training"], epochs=examples / len(splits["train"])).model_dump()
-    given = ClassificationRecipe(**settings | {"augmentation": augmentation, "training": schedule})
-    recipe, config = resolve_recipe(given, splits["train"], None)
-    uses_poses, start = config.token_kind == "slices", time.process_time()
+    given = ClassificationRecipe(**settings | {"augmentation": {}, "training": schedule})
+    recipe = resolve_recipe(given, splits["train"], None, CPU)
+    recipe.augmentation = Augmentation(**settings["augmentation"])  # the study's, for all but particles with poses
+    config = classifier_config(recipe, splits["train"].classes)
+    uses_poses, start = config.tokens.needs_poses, time.process_time()
     cache /= f"{config.image_size}_{'slices' if uses_poses else config.resampling}"
     with FileLock(f"{cache}.lock"):
-        fitting = ClassifierFitting(splits, recipe, config, cache)
+        fitting = ClassifierFitting(splits, recipe, cache, CPU)
         if not (cost := cache / "seconds").exists():
             cost.write_text(str(time.process_time() - start if uses_poses else 0))
     if encoder.network == "resnet":
@@ -96,26 +97,27 @@ def train(
         "preparation_seconds": float(cost.read_text()),
         "core_seconds": history[-1]["core_seconds"] + float(cost.read_text()),
     }
-    scored = {"validation": fitting.arrays["validation"]}
-    if is_final:
-        rows = sample_rows(np.arange(len(splits["train"])), _SCORED_OF_TRAIN)
-        scored = {"train": BatchedArrays(fitting.arrays["train"]).take(rows), **scored, "test": fitting.arrays["test"]}
-    for split, arrays in scored.items():
-        scores = _score(fitting, in_chunks(arrays, _BATCH), arrays)
-        row |= {f"{split}_{name}": scores[name] for name in ("accuracy", "top5_accuracy")}
-    if is_final and other_grids and config.token_kind in ("spectral", "wave_packets"):
+    for split in ("train", "validation", "test") if is_final else ("validation",):
+        scores = _score(fitting, split)
+        row |= {f"{split}_{name}": scores.get(name, 1.0) for name in ("accuracy", "top5_accuracy")}
+    if is_final and other_grids and config.tokens.reads_spectrum:
         for name, factor in _OTHER_GRIDS.items():
-            row[f"{name}_grid_accuracy"] = _score(fitting, _regridded(fitting, factor), scored["test"])["accuracy"]
+            row[f"{name}_grid_accuracy"] = _score(fitting, "test", factor)["accuracy"]
     return row
 
 
-def _score(fitting: ClassifierFitting, chunks: Iterator[Arrays], arrays: Arrays) -> dict[str, float]:
-    return score_logits(compute_logits(fitting.model, chunks, len(arrays["labels"])), arrays["labels"])
+def _score(fitting: ClassifierFitting, name: str, grid_factor: float = 1) -> dict[str, float]:
+    """Score a split, or a sample of the training split, on a grid with this many times the shells and angles."""
+    split = fitting.decoded[name]
+    rows = sample_rows(split.rows, _SCORED_OF_TRAIN) if name == "train" else split.rows
 
+    def read(chunk: Rows) -> Batch:
+        batch = split.take(chunk)
+        if grid_factor == 1:
+            return batch
+        grid = fitting.model.config.grid
+        shells, angles = (round(count * grid_factor) for count in (grid.num_shells, grid.num_angles))
+        grid = grid._replace(num_shells=shells, num_angles=angles)
+        return batch | {"pixel_values": sample_spectrum(batch["pixel_values"], grid, "auto")}
 
-def _regridded(fitting: ClassifierFitting, factor: float) -> Iterator[Arrays]:
-    """Yield the test split's spectra with this many times the shells and angles."""
-    grid = fitting.model.config.grid
-    grid = grid._replace(num_shells=round(grid.num_shells * factor), num_angles=round(grid.num_angles * factor))
-    for chunk in in_chunks(fitting.arrays["test"], _BATCH):
-        yield {"pixel_values": sample_spectrum(torch.from_numpy(chunk["pixel_values"]), grid, "auto").numpy()}
+    return score_logits(compute_logits(fitting.model, partial(map, read), rows, _BATCH), split.arrays["labels"][rows])

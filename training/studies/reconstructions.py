@@ -21,12 +21,12 @@ def ceiling(data: Path) -> Row:
     """Score each true class's own backprojection, under the mask that the runs' maps have."""
     particles = read_particles(data / "train")
     rows, size, labels = np.arange(len(particles)), particles.common_box_size, particles.column("rlnClassNumber")
-    stream = ParticleStream.calibrated(particles, rows, size)
-    mask = Consensus.of(backproject_halves(stream, rows, size).maps()[:, 0]).mask
+    stream = ParticleStream.calibrated(particles, rows, size, torch.device("cpu"))
+    mask = Consensus.of(backproject_halves(stream, rows, size)[0].maps()[:, 0]).mask
 
     def maps() -> Iterator[torch.Tensor]:
         for label in np.unique(labels):
-            yield backproject_halves(stream, rows[labels == label], size).merged().maps()[0] * mask
+            yield backproject_halves(stream, rows[labels == label], size)[0].merged().maps()[0] * mask
 
     score = per_image_fsc_auc(maps(), true_volumes(data / "train" / "truth", np.unique(labels)))
     return {"uses_poses": True, "train_fsc_auc": score}
@@ -38,7 +38,7 @@ def train(data: Path, folder: Path, settings: Row, examples: int, is_final: bool
     recipe = settings | {"training": settings["training"] | {"epochs": epochs}}
     if not is_final:
         recipe["maps"] = {"num_changes": 1}  # its maps are not looked at
-    results = workflows.reconstruct(data / "train", folder, recipe, analysis=False)
+    results = workflows.reconstruct(data / "train", folder, recipe, analysis=False, device="cpu")
     history, model = read_record(folder)["history"], load_any_model(folder)[0]
     row = {
         "uses_poses": model.config.token_kind == "slices",
@@ -48,7 +48,7 @@ def train(data: Path, folder: Path, settings: Row, examples: int, is_final: bool
         "validation_elbo": -[entry["eval_loss"] for entry in history if "eval_loss" in entry][-1],
     }
     for split in ("train", "test") if is_final else ():
-        scores = workflows.evaluate(folder, data / split, true_volumes=data / split / "truth")
+        scores = workflows.evaluate(folder, data / split, true_volumes=data / split / "truth", device="cpu")
         row["variability_found"] = results["variability_found"]
         row |= {f"{split}_{name}": value for name, value in scores.items() if name != "count"}
     return row

@@ -27,6 +27,7 @@ import torch
 from filelock import FileLock, Timeout
 from study import HERE, NAMES, RESULTS, Row, Run, Study, add_row, read_rows
 
+from nuvit_hf.cli.main import keep_freed_memory
 from nuvit_hf.io import InputError
 from nuvit_hf.train.hardware import describe_hardware
 
@@ -34,14 +35,16 @@ TIMING_SHARE, MOST_TIMING_SECONDS = 0.03, 15  # how long a timed trial must be: 
 RATE_STEP, MOST_RATES = 3, 5
 _FEWEST_TIMED_STEPS, _SECONDS_PER_TIMED_STEP = 10, 12  # a long run's first trial has a step for so many of its seconds
 _PRELOADED = [
-    *(f"nuvit_hf.workflows.{name}" for name in ("training", "reconstruction", "evaluation", "reconstruction_scores")),
-    "nuvit_hf.data.tables",
+    *(f"nuvit_hf.workflows.{name}" for name in ("training", "reconstruction", "evaluation")),
+    "nuvit_hf.cryoem.reconstruction.scores",
+    "nuvit_hf.classify.hub",
     "transformers.models.resnet.modeling_resnet",
 ]
 
 
 def _measured(job: Callable[..., Row], *arguments: Any) -> Row:
     torch.set_num_threads(1)
+    keep_freed_memory()
     gc.freeze()  # collecting would copy the pages that are shared with the server
     row = job(*arguments)
     return row | {

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from plotly.offline import get_plotlyjs
 
-from nuvit_hf.cryoem.analysis.findings import LABELS, Findings
+from nuvit_hf.cryoem.analysis.findings import LABELS, Analysis
 from nuvit_hf.cryoem.analysis.plots import MOST_NUMBERED, PALETTE
-from nuvit_hf.train.examples import sample_rows
+from nuvit_hf.train.rows import sample_rows
 
 _DRAWN = 25_000
 _COORDINATE_BITS = 10**8  # shared by all the particles' coordinates, which the lasso needs
@@ -58,7 +58,7 @@ def _sprite(images: NDArray[np.uint8]) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(stream.getvalue()).decode()
 
 
-def _page_data(findings: Findings) -> dict[str, Any]:
+def _page_data(findings: Analysis) -> dict[str, Any]:
     (latents, table, thumbnails), preview = findings.particles, findings.preview
     centres = findings.states.space.centres if findings.states else np.zeros(0, np.int64)
     drawn = np.unique(np.concatenate([sample_rows(np.arange(len(table)), _DRAWN), thumbnails.positions, centres]))
@@ -97,7 +97,7 @@ def _page_data(findings: Findings) -> dict[str, Any]:
     }
 
 
-def explorer(findings: Findings) -> Markup:
+def explorer(findings: Analysis) -> Markup:
     """Return HTML that serves as the text of a `Section`."""
     folder = files("nuvit_hf.cryoem.analysis")
     style, *scripts = ((folder / x).read_text("utf-8") for x in ("explorer.css", "map_view.js", "explorer.js"))

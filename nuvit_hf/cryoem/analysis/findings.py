@@ -26,7 +26,7 @@ LABELS = {
 }
 
 
-class States(NamedTuple):
+class StateResults(NamedTuple):
     """What only a molecule that varies has.
 
     Attributes:
@@ -43,11 +43,11 @@ class States(NamedTuple):
     variance: NDArray[np.float32]
 
 
-class Findings(NamedTuple):
+class Analysis(NamedTuple):
     """`particles.table` here also has the cluster and the coordinates. `consensus` and `mask` are `(D, D, D)`."""
 
     particles: ParticleResults
-    states: States | None
+    states: StateResults | None
     consensus: NDArray[np.float32]
     mask: NDArray[np.float32]
     preview: Preview

@@ -53,11 +53,11 @@ class LatentSpace(NamedTuple):
         """
         axes = PCA().fit(latents[good].astype(np.float64))
         pca = axes.transform(latents).astype(np.float32)
-        labels, centres, sound = cluster(pca, good, clusters)
+        labels, centres, clean = cluster(pca, good, clusters)
         if max(through, default=0) > len(centres):
             raise InputError(f"--through {max(through)}: the latents make only {len(centres)} clusters. Choose one.")
-        numbers = through or range(1, sound + 1)
-        kept = np.flatnonzero(np.where(labels <= sound, good, np.isin(labels, through)))
+        numbers = through or range(1, clean + 1)
+        kept = np.flatnonzero(np.where(labels <= clean, good, np.isin(labels, through)))
         paths = Paths(pca[kept])
         stops = {f"pc{axis + 1}": paths.ends(axis) for axis in range(min(2, pca.shape[1]))}
         if len(numbers) > 1:
@@ -83,9 +83,9 @@ def cluster(latents: Latents, good: NDArray[np.bool_], count: int) -> tuple[NDAr
     means = KMeans(min(count, len(np.unique(sample, axis=0))), n_init=4, random_state=0).fit(sample).cluster_centers_
     used, labels = np.unique(pairwise_distances_argmin(latents, means), return_inverse=True)
     means, shares = means[used], np.bincount(labels, good) / np.bincount(labels)
-    sound = shares >= min(0.5, shares.max())
-    order = np.append(np.flatnonzero(sound)[_short_tour(means[sound])], np.flatnonzero(~sound))
-    return order.argsort()[labels] + 1, pairwise_distances_argmin(means[order], latents), int(sound.sum())
+    clean = shares >= min(0.5, shares.max())
+    order = np.append(np.flatnonzero(clean)[_short_tour(means[clean])], np.flatnonzero(~clean))
+    return order.argsort()[labels] + 1, pairwise_distances_argmin(means[order], latents), int(clean.sum())
 
 
 def _short_tour(points: Latents) -> Positions:

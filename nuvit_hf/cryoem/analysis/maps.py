@@ -46,8 +46,8 @@ class StyledMaps:
         return self.field_of_view_angstrom / self.box_size
 
     def place(self, volume: torch.Tensor) -> torch.Tensor:
-        """Give a map or mask the box and the hand."""
-        volume = fourier_resize(volume, self.box_size, 3)
+        """Give a map or mask the box, the hand and the device."""
+        volume = fourier_resize(volume.to(self.maps.anchors.device), self.box_size, 3)
         return flip_hand(volume) if self.flip else volume
 
     def consensus(self) -> torch.Tensor:
@@ -56,14 +56,14 @@ class StyledMaps:
 
     def state(self, latent: torch.Tensor) -> torch.Tensor:
         """Return the map of an `(L,)` latent."""
-        return self._styled(self.maps(latent[None])[0])
+        return self._styled(self.maps(latent[None].to(self.maps.anchors))[0])
 
     def variance(self, latents: torch.Tensor) -> torch.Tensor:
         """Return each voxel's variance over the maps of `(N, L)` latents."""
-        weights = kernel_weights(latents, self.maps.anchors, self.maps.width) @ self.maps.mixing
-        variances, axes = torch.linalg.eigh(torch.atleast_2d(weights.T.cov()))
+        weights = kernel_weights(latents.to(self.maps.anchors), self.maps.anchors, self.maps.width) @ self.maps.mixing
+        variances, axes = torch.linalg.eigh(torch.atleast_2d(weights.T.cov()).cpu())
         changes = self._changes((axes * variances.clamp(min=0).sqrt()).T)
-        return sum((change.square() for change in changes), torch.zeros((self.box_size,) * 3))
+        return sum((change.square() for change in changes), weights.new_zeros((self.box_size,) * 3))
 
     def preview(self) -> Preview:
         """Return the maps in a form that fits in a web page."""
@@ -74,7 +74,7 @@ class StyledMaps:
         size = min(self.box_size - 2 * margin, _PREVIEW_BOX, int((_PREVIEW_VOXELS / (1 + count)) ** (1 / 3)) // 2 * 2)
         basis = [fourier_resize(self.consensus()[inside], size, 3)]
         basis += [fourier_resize(change[inside], size, 3) for change in self._changes(torch.eye(count))]
-        return Preview(torch.stack(basis), self.maps.anchors, self.maps.width, self.maps.mixing)
+        return Preview(*(x.cpu() for x in (torch.stack(basis), self.maps.anchors, self.maps.width, self.maps.mixing)))
 
     def _styled(self, volume: torch.Tensor) -> torch.Tensor:
         return apply_b_factor(self.place(volume), self.b_factor, self.pixel_size)
@@ -82,8 +82,8 @@ class StyledMaps:
     def _changes(self, weights: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yield what each row of `(n, J)` weights adds to the consensus."""
         inside, support = self.maps.change_support, self.maps.consensus_support
-        for row in weights:
-            change = torch.zeros(inside.shape).masked_scatter(inside, row @ self.maps.changes)
+        for row in weights.to(inside.device):
+            change = row.new_zeros(inside.shape).masked_scatter(inside, row @ self.maps.changes)
             yield self._styled(crop_volume(change, len(support)) * support)
 
 

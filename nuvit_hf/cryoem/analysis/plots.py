@@ -13,14 +13,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 from numpy.typing import NDArray
 
-from nuvit_hf.cryoem.analysis.findings import LABELS, Findings, States
+from nuvit_hf.cryoem.analysis.findings import LABELS, Analysis, StateResults
 from nuvit_hf.cryoem.figures import show_fsc, show_projections
 from nuvit_hf.cryoem.reconstruction.outliers import OUTLIER_SCORE
 from nuvit_hf.cryoem.reconstruction.saved import ParticleResults
 from nuvit_hf.io.tables import write_csv
 from nuvit_hf.report.page import plot_style
 from nuvit_hf.report.plots import training_curves
-from nuvit_hf.train.examples import sample_rows
+from nuvit_hf.train.rows import sample_rows
 
 PALETTE = [to_hex(matplotlib.colormaps["tab20"](x)) for x in (*range(0, 20, 2), *range(1, 20, 2))]
 MOST_NUMBERED = 40  # the numbers of more clusters would hide the particles
@@ -36,7 +36,7 @@ class Plot(NamedTuple):
 
 
 @plot_style()
-def analysis_plots(record: Mapping[str, Any], findings: Findings) -> dict[str, Plot]:
+def analysis_plots(record: Mapping[str, Any], findings: Analysis) -> dict[str, Plot]:
     """Return the plots by name."""
     plots = {
         "outlier_scores": _outlier_scores(findings.particles.table),
@@ -78,7 +78,7 @@ def _scatter(axes: Axes, table: pd.DataFrame, x: str, y: str) -> None:
     axes.set(xlabel=LABELS[x], ylabel=LABELS[y])
 
 
-def _latent_panel(axes: Axes, table: pd.DataFrame, states: States, x: str, y: str) -> None:
+def _latent_panel(axes: Axes, table: pd.DataFrame, states: StateResults, x: str, y: str) -> None:
     _scatter(axes, table, x, y)
     if len(states.space.centres) > MOST_NUMBERED:
         return
@@ -87,7 +87,7 @@ def _latent_panel(axes: Axes, table: pd.DataFrame, states: States, x: str, y: st
         axes.annotate(str(number), point, ha="center", va="center", fontsize=8, bbox=circle)
 
 
-def _pca(table: pd.DataFrame, states: States) -> Plot:
+def _pca(table: pd.DataFrame, states: StateResults) -> Plot:
     others = [name for name in ("pc2", "pc3") if name in table] or ["outlier_score"]
     figure = Figure(figsize=(4.5 * len(others), 4))
     for axes, other in zip(figure.subplots(1, len(others), squeeze=False)[0], others, strict=True):
@@ -98,7 +98,7 @@ def _pca(table: pd.DataFrame, states: States) -> Plot:
     return Plot(figure, table[["index", "cluster", "pc1", *others]])
 
 
-def _umap(table: pd.DataFrame, states: States) -> Plot:
+def _umap(table: pd.DataFrame, states: StateResults) -> Plot:
     figure = Figure(figsize=(4.5, 4))
     _latent_panel(figure.subplots(), table, states, "umap1", "umap2")
     return Plot(figure, table[["index", "cluster", "umap1", "umap2"]])
@@ -128,7 +128,7 @@ def _trimmed(views: NDArray[np.float32]) -> NDArray[np.float32]:
     return views[..., first : last + 1, first : last + 1]
 
 
-def _clusters(states: States) -> Plot:
+def _clusters(states: StateResults) -> Plot:
     table = states.clusters
     shown = np.sort(np.argsort(-table["particles"].to_numpy())[:_MOST_MAPS])
     views = _trimmed(states.projections["clusters"][shown])
@@ -143,7 +143,7 @@ def _clusters(states: States) -> Plot:
     return Plot(figure, table)
 
 
-def _trajectories(states: States) -> Plot:
+def _trajectories(states: StateResults) -> Plot:
     names = list(states.space.trajectories)
     series = [states.projections[f"trajectories/{name}"] for name in names]
     shown = np.unique(np.linspace(0, len(series[0]) - 1, _COLUMNS).round().astype(int))
@@ -188,7 +188,7 @@ def _worst_particles(particles: ParticleResults) -> Plot:
     return Plot(figure, table[["index", "stack", "image_number", "match", "residual", "outlier_score"]])
 
 
-def _consensus(findings: Findings, curve: NDArray[np.floating]) -> Plot:
+def _consensus(findings: Analysis, curve: NDArray[np.floating]) -> Plot:
     figure = Figure(figsize=(9, 2.4))
     *projections, agreement = figure.subplots(1, 4)
     show_projections(projections, findings.consensus, findings.mask)

@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from nuvit_hf.cryoem.analysis.explorer import explorer
-from nuvit_hf.cryoem.analysis.findings import Findings, States
+from nuvit_hf.cryoem.analysis.findings import Analysis, StateResults
 from nuvit_hf.cryoem.analysis.plots import Plot
 from nuvit_hf.cryoem.reconstruction.outliers import OUTLIER_SCORE
 from nuvit_hf.report.page import Section, plot_style, provenance, render_page
@@ -43,7 +43,7 @@ def convergence_text(results: Mapping[str, Any]) -> str:
     """Put the state of training into words."""
     gain, allowed = abs(results["late_gain_nats"]), results["late_gain_allowed_nats"]
     return _CONVERGENCE[results["convergence"]].format(
-        gain=f"{gain:.2f} nats a particle", allowed=f"{allowed:.2f} that count as level"
+        gain=f"{gain:.2f} nats a particle", allowed=f"{allowed:.2f} allowed for a loss that has stopped falling"
     )
 
 
@@ -55,7 +55,7 @@ def outlier_text(analysis: Mapping[str, Any]) -> str:
     )
 
 
-def _state_sections(states: States, plots: Mapping[str, Plot]) -> list[Section]:
+def _state_sections(states: StateResults, plots: Mapping[str, Plot]) -> list[Section]:
     counts = states.clusters[["cluster", "particles", "outliers"]].to_numpy()
     rows = [[number, f"{n:,}", f"{n / counts[:, 1].sum():.1%}", f"{bad:,}"] for number, n, bad in counts]
     shares = ", ".join(f"{share:.0%}" for share in states.space.explained[:3])
@@ -77,7 +77,7 @@ def _state_sections(states: States, plots: Mapping[str, Plot]) -> list[Section]:
 
 @plot_style()
 def reconstruction_report(
-    record: Mapping[str, Any], analysis: Mapping[str, Any], findings: Findings, plots: Mapping[str, Plot]
+    record: Mapping[str, Any], analysis: Mapping[str, Any], findings: Analysis, plots: Mapping[str, Plot]
 ) -> str:
     """Return the HTML for a finished run's `record`, and the record of an `analysis` of it."""
     results, source = record["results"], record["particle_file"]

@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.analysis.chimerax import chimerax_script
-from nuvit_hf.cryoem.analysis.findings import Findings, States
+from nuvit_hf.cryoem.analysis.findings import Analysis, StateResults
 from nuvit_hf.cryoem.analysis.latent_space import LatentSpace
 from nuvit_hf.cryoem.analysis.maps import StyledMaps, contour_level, write_numbered
 from nuvit_hf.cryoem.reconstruction.saved import INDICES, ParticleResults
 from nuvit_hf.io.maps import read_map, write_map
 from nuvit_hf.io.tables import write_csv
-from nuvit_hf.train.examples import sample_rows
+from nuvit_hf.train.rows import sample_rows
 
 _VARIANCE_SAMPLE = 50_000
 
@@ -48,25 +48,27 @@ def write_maps(
     maps: StyledMaps,
     frame_box: int,
     mask: Path,
-) -> Findings:
+) -> Analysis:
     """Write every map, and the script that opens them."""
     consensus, states = maps.consensus(), None
-    write_map(folder / "consensus.mrc", consensus.numpy(), maps.pixel_size)
+    write_map(folder / "consensus.mrc", consensus.numpy(force=True), maps.pixel_size)
     level = contour_level(consensus)
     script = chimerax_script(level, None, [])
     if space:
         latents = particles.latents
         variance = maps.variance(torch.tensor(latents[sample_rows(np.flatnonzero(good), _VARIANCE_SAMPLE)]))
-        write_map(folder / "variance.mrc", variance.numpy(), maps.pixel_size)
+        write_map(folder / "variance.mrc", variance.numpy(force=True), maps.pixel_size)
         views = {"clusters": _write_series(folder / "clusters", "cluster", 1, latents[space.centres], maps)}
         for name, positions in space.trajectories.items():
             place, small = f"trajectories/{name}", replace(maps, box_size=min(frame_box, maps.box_size))
             views[place] = _write_series(folder / place, "frame", 0, latents[positions], small)
         script = chimerax_script(level, contour_level(variance), list(views))
-        states = States(space, *_state_tables(particles, good, space), views, variance.numpy())
+        states = StateResults(space, *_state_tables(particles, good, space), views, variance.numpy(force=True))
     (folder / "view.cxc").write_text(script)
-    outline = maps.place(torch.tensor(read_map(mask).density)).numpy()
-    return Findings(particles, states, consensus.numpy(), outline, maps.preview(), level, maps.field_of_view_angstrom)
+    outline = maps.place(torch.tensor(read_map(mask).density)).numpy(force=True)
+    return Analysis(
+        particles, states, consensus.numpy(force=True), outline, maps.preview(), level, maps.field_of_view_angstrom
+    )
 
 
 def _write_series(
@@ -78,7 +80,7 @@ def _write_series(
     def densities() -> Iterator[torch.Tensor]:
         for latent in latents:
             density = maps.state(torch.tensor(latent))
-            views.append([density.sum(axis).numpy() for axis in range(3)])
+            views.append([density.sum(axis).numpy(force=True) for axis in range(3)])
             yield density
 
     write_numbered(densities(), range(first, first + len(latents)), folder, stem, maps.pixel_size)

@@ -12,16 +12,15 @@ from nuvit_hf.cryoem.consensus import Consensus
 from nuvit_hf.cryoem.projection import Projector, grid_size_for
 from nuvit_hf.cryoem.reconstruction.embedding import Embedding
 from nuvit_hf.cryoem.reconstruction.outliers import outlier_scores
-from nuvit_hf.cryoem.reconstruction.saved import ParticleResults, Thumbnails, describe_file
+from nuvit_hf.cryoem.reconstruction.saved import ParticleResults, Thumbnails
 from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io import Particles
 from nuvit_hf.io.maps import write_map
 from nuvit_hf.io.particles.subsets import original_rows
-from nuvit_hf.io.run_records import Record
 from nuvit_hf.metrics.fsc import fsc, resolution
-from nuvit_hf.models.particle_batch import CPU, half_disc, to_images
+from nuvit_hf.models.particle_batch import half_disc, to_images
 from nuvit_hf.models.transform import crop_volume
-from nuvit_hf.train.examples import Rows, sample_rows
+from nuvit_hf.train.rows import Rows, sample_rows
 
 _FEWEST_STEPS = 100
 _SHARE_OF_GAIN, _NEGLIGIBLE_NATS = 0.1, 0.1
@@ -53,22 +52,19 @@ def convergence(history: Sequence[Mapping[str, float]]) -> dict[str, Any]:
     return {"convergence": verdict, "late_gain_nats": gain, "late_gain_allowed_nats": allowed}
 
 
-def write_results(
-    folder: Path, record: Record, embedding: Embedding, consensus: Consensus, stream: ParticleStream
-) -> None:
-    """Write into `folder`, and add to the record what the analysis needs."""
-    size, width = len(consensus.mask), stream.calibration.field_of_view_angstrom or np.nan
+def describe_consensus(consensus: Consensus, field_of_view_angstrom: float) -> tuple[list[float], float]:
+    """Return the masked FSC of its half maps, and their resolution in Å."""
     curve = fsc(*consensus.halves * consensus.mask)
-    record["results"] |= {
-        "latent_axes": embedding.latents.shape[1],
-        "consensus_resolution_angstrom": resolution(curve, width),
-        **convergence(record["history"]),
-    }
-    record |= {"consensus_fsc": curve.tolist(), "particle_file": describe_file(stream.particles)}
+    return curve.tolist(), resolution(curve, field_of_view_angstrom)
+
+
+def write_results(folder: Path, embedding: Embedding, consensus: Consensus, stream: ParticleStream) -> None:
+    """Write the maps, and what the analysis needs of each particle."""
+    size, width = len(consensus.mask), stream.particles.width_angstrom
     densities = {"consensus": consensus.shown(), "half_map_1": consensus.halves[0], "half_map_2": consensus.halves[1]}
     for stem, density in densities.items():
-        write_map(folder / f"{stem}.mrc", (density * stream.map_scale(size)).numpy(), width / size)
-    write_map(folder / "mask.mrc", consensus.mask.numpy(), width / size)
+        write_map(folder / f"{stem}.mrc", (density * stream.map_scale(size)).numpy(force=True), width / size)
+    write_map(folder / "mask.mrc", consensus.mask.numpy(force=True), width / size)
     table = _particle_table(stream.particles, embedding)
     worst = np.argsort(-table["outlier_score"].to_numpy())[:_WORST]
     ParticleResults(embedding.latents.numpy(), table, _thumbnails(stream, consensus, worst)).save(folder)
@@ -100,12 +96,12 @@ def _particle_table(particles: Particles, embedding: Embedding) -> pd.DataFrame:
 def _thumbnails(stream: ParticleStream, consensus: Consensus, worst: Rows) -> Thumbnails:
     """Picture the worst particles and a sample of the others: centred, phase-flipped, blurred and light on dark."""
     size = min(_THUMBNAIL_BOX, len(consensus.mask))
-    rows = np.append(worst, sample_rows(np.delete(np.arange(len(stream.particles)), worst), _THUMBNAILS))
+    rows = np.append(worst, sample_rows(np.delete(stream.rows, worst), _THUMBNAILS))
     batch = stream.batch(rows, size)
     projector = Projector(crop_volume(consensus.density[None], size), grid_size_for(consensus.support, size))
-    factors = batch.ctf.sign() * (-half_disc(size, CPU).square().sum(1) / 2 / _BLUR_SHELLS**2).exp()
+    factors = batch.ctf.sign() * (-half_disc(size, stream.device).square().sum(1) / 2 / _BLUR_SHELLS**2).exp()
     images, expected = (
-        to_images(torch.view_as_complex(spectra.contiguous()) * factors[: len(spectra)], size).numpy()
+        to_images(torch.view_as_complex(spectra.contiguous()) * factors[: len(spectra)], size).numpy(force=True)
         for spectra in (batch.spectra, projector(batch.select(slice(len(worst))))[..., 0])
     )
     ends = np.quantile(images[len(worst) :], _GRAY_RANGE)

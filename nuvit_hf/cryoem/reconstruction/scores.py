@@ -62,20 +62,25 @@ def latent_scores(latents: NDArray[np.floating], labels: NDArray[np.integer], fo
 
 
 def score_reconstruction(
-    model: str | Path, data: str | Path, folder: Path, label_column: str | None, **files: Unpack[ParticleFiles]
+    model: str | Path,
+    data: str | Path,
+    folder: Path,
+    label_column: str | None,
+    device: torch.device,
+    **files: Unpack[ParticleFiles],
 ) -> dict[str, float]:
     """Return "fsc_auc" from the first particle of each class, its floor "consensus_fsc_auc", and `latent_scores`."""
     particles = read_particles(data, **files)
     labels = particles.column(label_column or "rlnClassNumber")
     if labels.dtype.kind not in "iu":
         raise InputError(f"{data}: the classes must be the numbers of the true volumes. Use --label-column.")
-    network, maps, calibration = load_reconstruction(model)
-    latents = embed_particles(network, calibration, particles)
+    saved = load_reconstruction(model, device)
+    latents = embed_particles(saved, particles)
     classes, first = (values[int(labels.min() == 0) :] for values in np.unique(labels, return_index=True))
-    consensus = maps.consensus_map().cpu()
+    consensus = saved.maps.consensus_map()
     if (shape := read_true_volume(folder, str(classes[0])).shape) != consensus.shape:
         raise InputError(f"The maps in {folder} have a box of {shape[0]}, but {model}'s have {len(consensus)}.")
-    decoded = (network.decode_volumes(torch.from_numpy(latents[[row]]))[0].cpu() for row in first)
+    decoded = (saved.model.decode_volumes(torch.from_numpy(latents[[row]]))[0] for row in first)
     return {
         "count": len(labels),
         "fsc_auc": per_image_fsc_auc(decoded, true_volumes(folder, classes)),

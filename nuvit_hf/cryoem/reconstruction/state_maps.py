@@ -1,13 +1,18 @@
-"""After training: from the latents and the full-size particles to the maps of the states."""
+"""After training: from the latents and the full-size particles to the maps of the states.
+
+A state's map is the consensus plus a weighted sum of J *changes*. Each change is the backprojection of the particles,
+less the consensus, weighted by one smooth function of their latents.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from sklearn.cluster import kmeans_plusplus
 
 from nuvit_hf.cryoem.backprojection import HalfMaps, filter_shells, wiener_gains
-from nuvit_hf.cryoem.consensus import Consensus, read_batches, resumable_batches
+from nuvit_hf.cryoem.consensus import Consensus
 from nuvit_hf.cryoem.masks import resize_mask
 from nuvit_hf.cryoem.projection import Projector, grid_size_for
 from nuvit_hf.cryoem.reconstruction.embedding import Embedding
@@ -16,35 +21,38 @@ from nuvit_hf.cryoem.reconstruction.variability import HeldOutTest, Verdict, loc
 from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.particle_batch import ParticleBatch
-from nuvit_hf.models.particle_maps import StateMaps, kernel_weights
-from nuvit_hf.models.particle_volumes import ERRORS
+from nuvit_hf.models.particle_maps import kernel_weights
 from nuvit_hf.models.transform import crop_volume
-from nuvit_hf.train.examples import Rows
+from nuvit_hf.train.processes import add_up, process_count, rank
+from nuvit_hf.train.rows import Arrays, Rows
+from nuvit_hf.train.stages import Tensors, stage
 
 _ACTIVE_VARIANCE = 0.05  # of the prior's. An axis below this carries no information, only traces of defocus and view
 _SAMPLE = 20_000
 _NEIGHBOURS = 6
-
 _TEST_VALUES = 2**23
 
 
-def active_axes(means: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the `(L,)` centre of `(N, L)` posterior means and the `(L, A)` principal axes that are in use, A ≥ 1."""
-    variances, axes = torch.linalg.eigh(torch.atleast_2d(means.T.cov()))
-    return means.mean(0), axes.flip(1)[:, : max(1, int((variances > _ACTIVE_VARIANCE).sum()))].contiguous()
-
-
 class LatentFeatures(NamedTuple):
-    """J functions of a latent, each of mean 0 and variance 1 over the particles, and uncorrelated."""
+    """J functions of a posterior mean, each of mean 0 and variance 1 over the particles, and uncorrelated.
 
+    The fields are those of `StateMaps`.
+    """
+
+    centre: torch.Tensor
+    axes: torch.Tensor
     anchors: torch.Tensor
     width: torch.Tensor
     mixing: torch.Tensor
 
     @classmethod
-    def fit(cls, latents: torch.Tensor, count: int) -> "LatentFeatures":
-        """Find at most `count` of the smoothest such functions of `(N, L)` latents."""
-        sample = latents[torch.randperm(len(latents), generator=torch.Generator().manual_seed(0))[:_SAMPLE]]
+    def fit(cls, means: torch.Tensor, count: int) -> "LatentFeatures":
+        """Find the principal axes of `(N, L)` means on the host, and at most `count` of the smoothest functions."""
+        variances, axes = torch.linalg.eigh(torch.atleast_2d(means.T.cov()))
+        centre, used = means.mean(0), axes.flip(1)[:, : max(1, int((variances > _ACTIVE_VARIANCE).sum()))]
+        sample = (
+            means[torch.randperm(len(means), generator=torch.Generator().manual_seed(0))[:_SAMPLE]] - centre
+        ) @ used
         centres, _ = kmeans_plusplus(sample.numpy(), min(max(256, 4 * count), len(sample) // 4), random_state=0)
         anchors = torch.from_numpy(centres)
         spacing = torch.cdist(anchors, anchors).sort().values[:, min(_NEIGHBOURS, len(anchors) - 1)].median()
@@ -53,82 +61,108 @@ class LatentFeatures(NamedTuple):
         variances, axes = torch.linalg.eigh(weights.T.cov())
         count = max(1, min(count, int((variances > 1e-4 * variances[-1]).sum())))
         mixing = axes.flip(1)[:, :count] / variances.flip(0)[:count].clamp(min=1e-12).sqrt()
-        return cls(anchors, width, (mixing - weights.mean(0) @ mixing).float())  # the weights sum to 1
+        return cls(centre, used, anchors, width, (mixing - weights.mean(0) @ mixing).float())  # the weights sum to 1
 
-    def __call__(self, latents: torch.Tensor) -> torch.Tensor:
-        """Map `(N, L)` latents to `(N, J)`."""
-        return kernel_weights(latents, self.anchors, self.width) @ self.mixing
+    def __call__(self, means: torch.Tensor) -> torch.Tensor:
+        """Map `(N, L)` posterior means to `(N, J)`."""
+        return kernel_weights((means - self.centre) @ self.axes, self.anchors, self.width) @ self.mixing
 
 
-@torch.no_grad()
-def make_state_maps(
-    model: NUViTForReconstruction,
-    stream: ParticleStream,
-    splits: dict[str, Rows],
-    embedding: Embedding,
-    consensus: Consensus,
-    options: MapOptions,
-    saved: Path,
-) -> tuple[StateMaps, Verdict]:
-    """Give the model its `StateMaps`, holding only the changes that pass the test on the validation particles.
+class StateMapping:
+    """Maps the changes from the training particles, and tests them on the others. The work is kept in `folder`.
 
-    Args:
-        embedding: The posterior means and contrasts of all of the stream's particles.
-        saved: A file for the backprojection so far.
+    `embedding` holds the posterior means and contrasts of all of the stream's particles.
     """
-    band, size = model.config.image_size, max(model.config.image_size, min(options.box_size, len(consensus.mask)))
-    centre, axes = active_axes(embedding.latents[splits["train"]])
-    features = LatentFeatures.fit((embedding.latents[splits["train"]] - centre) @ axes, options.num_changes)
-    mask = resize_mask(consensus.variable, size)
-    grid_size = grid_size_for(consensus.support, size)
-    projector = Projector(crop_volume(consensus.density[None], size), grid_size)
 
-    def residual(rows: Rows, batch: ParticleBatch) -> ParticleBatch:
-        return projector.subtract(batch._replace(ctf=batch.ctf * embedding.contrast[rows, None]))
+    def __init__(
+        self,
+        model: NUViTForReconstruction,
+        stream: ParticleStream,
+        embedding: Embedding,
+        consensus: Consensus,
+        options: MapOptions,
+        folder: Path,
+    ) -> None:
+        self.model, self.stream, self.embedding, self.consensus = model, stream, embedding, consensus
+        self.options, self.folder = options, folder
+        self.size = max(model.config.image_size, min(options.box_size, len(consensus.mask)))
+        self.mask, self.grid_size = (
+            resize_mask(consensus.variable, self.size),
+            grid_size_for(consensus.support, self.size),
+        )
+        self.projector = Projector(crop_volume(consensus.density[None], self.size), self.grid_size)
 
-    sums = HalfMaps(size, grid_size, features.mixing.shape[1])
-    for rows, batch in resumable_batches(sums, stream, splits["train"], "Mapping states", saved):
-        sums.add(residual(rows, batch), stream.half_sets(rows), features((embedding.latents[rows] - centre) @ axes))
-    halves = sums.maps().mul_(mask)
-    del sums
-    for pair in halves.unbind(1):
-        pair.copy_(filter_shells(pair, wiener_gains(pair)))
-    changes = halves.mean(0).mul_(mask * local_reliability(halves))
-    del halves
+    @torch.no_grad()
+    def run(self, train: Rows, validation: Rows) -> tuple[Tensors, Verdict]:
+        """Return the buffers of the model's `StateMaps`, with only the changes that pass, and the test's verdict."""
 
-    tables = model.volumes.tables()
+        def fit() -> Tensors:
+            return LatentFeatures.fit(self.embedding.latents[train], self.options.num_changes)._asdict()
 
-    def infer(batch: ParticleBatch, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        batch, shown = batch.to(model.device), ~hidden.to(model.device)
-        seen = ParticleBatch(batch.spectra * shown[..., None], batch.ctf * shown, batch.rotations)
-        fit = model.volumes(seen, tables)
-        means, errors = model.latents(seen, fit).cpu(), fit.best_errors(fit.gram[:, 0, ERRORS]).cpu()
-        return features((means - centre) @ axes), errors
+        features = LatentFeatures(**stage(self.folder / "features.safetensors", fit, self.stream.device))
+        changes = self._changes(train, features)
+        verdict = self._test(validation, features, changes)
 
-    nuisances = Projector(model.volumes.unmask(model.volumes.fixed).cpu(), model.volumes.grid_size)
-    test = HeldOutTest(Projector(changes, grid_size), nuisances, infer)
-    for rows, batch in read_batches(stream, splits["validation"], size, "Testing states"):
-        step = max(1, _TEST_VALUES // (batch.spectra[0].numel() * len(changes)))
-        for parts in zip(batch.cropped(band).split(step), residual(rows, batch).split(step), strict=True):
-            test.add(*parts)
-    verdict = test.verdict()
-
-    kept = verdict.gains.any(1).nonzero()[:, 0].tolist()
-    values = torch.empty(len(kept), int((mask > 0).sum()))
-    for place, number in enumerate(kept):
-        values[place] = filter_shells(changes[number], verdict.gains[number])[mask > 0]
-    scale = stream.map_scale(len(consensus.mask))
-    maps = model.set_state_maps(
-        {
-            "centre": centre,
-            "axes": axes,
-            "anchors": features.anchors,
-            "width": features.width,
-            "mixing": features.mixing[:, kept],
-            "consensus": consensus.shown()[consensus.mask > 0] * scale,
-            "consensus_support": consensus.mask > 0,
+        kept, inside = verdict.gains.any(1).nonzero()[:, 0].tolist(), self.mask > 0
+        values = changes.new_zeros(len(kept), int(inside.sum()))
+        for place in range(rank(), len(kept), process_count()):
+            values[place] = filter_shells(changes[kept[place]], verdict.gains[kept[place]])[inside]
+        add_up([values])
+        scale, shown = self.stream.map_scale(len(self.consensus.mask)), self.consensus.mask > 0
+        return {
+            **features._replace(mixing=features.mixing[:, kept])._asdict(),
+            "consensus": self.consensus.shown()[shown] * scale,
+            "consensus_support": shown,
             "changes": values * scale,
-            "change_support": mask > 0,
-        }
-    )
-    return maps, verdict
+            "change_support": inside,
+        }, verdict
+
+    def _residual(self, rows: Rows, batch: ParticleBatch) -> ParticleBatch:
+        contrast = self.embedding.contrast[rows, None].to(self.stream.device)
+        return self.projector.subtract(batch._replace(ctf=batch.ctf * contrast))
+
+    def _changes(self, rows: Rows, features: LatentFeatures) -> torch.Tensor:
+        """Return the `(J, D, D, D)` changes, each filtered by the agreement of its half maps."""
+        stream, count = self.stream, features.mixing.shape[1]
+        sums = HalfMaps(self.size, self.grid_size, stream.device, count)
+
+        def insert(chunk: Rows, batch: ParticleBatch) -> Arrays:
+            weights = features(self.embedding.latents[chunk].to(stream.device))
+            sums.add(self._residual(chunk, batch), stream.half_sets(chunk), weights)
+            return {}
+
+        by_half = rows[np.argsort(stream.half_sets(rows), kind="stable")]  # so that a whole batch goes into one grid
+        stream.sweep(insert, by_half, self.size, "Mapping states", self.folder / "sums", sums.totals)
+
+        changes, products = (self.mask.new_zeros(length, *self.mask.shape) for length in (count, 2))
+        own = range(rank(), count, process_count())
+        for number, *halves in zip(own, *(half.each_map(own) for half in sums.halves), strict=True):
+            pair = torch.stack(halves) * self.mask
+            first, second = filter_shells(pair, wiener_gains(pair))
+            changes[number] = (first + second) / 2
+            products += torch.stack([first * second, changes[number].square()])
+        add_up([changes, products])
+        return changes.mul_(self.mask * local_reliability(products))
+
+    def _test(self, rows: Rows, features: LatentFeatures, changes: torch.Tensor) -> Verdict:
+        model, volumes, tables = self.model, self.model.volumes, self.model.volumes.tables()
+
+        def infer(batch: ParticleBatch, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            seen = ParticleBatch(batch.spectra * ~hidden[..., None], batch.ctf * ~hidden, batch.rotations)
+            fit = volumes(seen, tables)
+            return features(model.latents(seen, fit)), fit.best_nuisances()
+
+        nuisances = Projector(volumes.unmask(volumes.fixed), volumes.grid_size)
+        test = HeldOutTest(Projector(changes, self.grid_size), nuisances, infer)
+
+        def add(chunk: Rows, batch: ParticleBatch) -> Arrays:
+            step = max(1, _TEST_VALUES // (batch.spectra[0].numel() * len(changes)))
+            cropped, residual = batch.cropped(model.config.image_size), self._residual(chunk, batch)
+            parts = [slice(start, start + step) for start in range(0, len(chunk), step)]
+            scores = [test.add(chunk[x], cropped.select(x), residual.select(x)) for x in parts]
+            return {"scores": torch.cat(scores).numpy(force=True)}
+
+        found = self.stream.sweep(
+            add, rows, self.size, "Testing states", self.folder / "test", [test.matches, test.energies]
+        )
+        return test.verdict(torch.tensor(found["scores"]))

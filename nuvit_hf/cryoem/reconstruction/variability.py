@@ -9,12 +9,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from scipy import ndimage
 
 from nuvit_hf.cryoem.projection import Projector
-from nuvit_hf.models.particle_batch import CPU, ParticleBatch, disc_shells
+from nuvit_hf.models.particle_batch import ParticleBatch, disc_shells
 from nuvit_hf.models.particle_volumes import CONTRAST_DEVIATION
+from nuvit_hf.train.rows import Rows
 
 FOLDS = 5
 SIGNIFICANT = 4.0  # standard errors, for the verdict
@@ -54,35 +56,49 @@ class Verdict(NamedTuple):
 
 
 class HeldOutTest:
-    """Scores J changes of the map. `nuisances` holds the consensus's changes under errors, on the encoder's box."""
+    """Scores J changes of the map. `nuisances` holds the consensus's changes under errors, on the encoder's box.
+
+    Attributes:
+        matches, energies: `(D // 2, J)` sums over the particles, for each shell and change: of the predictions times
+            the pixels that they predict, and of their squares.
+    """
 
     def __init__(self, changes: Projector, nuisances: Projector, infer: Inference) -> None:
         self.changes, self.nuisances, self.infer = changes, nuisances, infer
-        self.shells = disc_shells(changes.box_size, CPU)
-        self.matches, self.energies = torch.zeros(2, changes.box_size // 2, changes.table.shape[2])
-        self.scores: list[torch.Tensor] = []
-        self.generator = torch.Generator().manual_seed(0)
+        self.shells = disc_shells(changes.box_size, changes.table.device)
+        self.matches, self.energies = (
+            changes.table.new_zeros(changes.box_size // 2, changes.table.shape[2]) for _ in range(2)
+        )
 
-    def add(self, band: ParticleBatch, residual: ParticleBatch) -> None:
-        """Add particles: as the encoder reads them, and less the consensus on the changes' box."""
-        folds = torch.randint(FOLDS, band.ctf.shape, generator=self.generator)
+    def add(self, rows: Rows, cropped: ParticleBatch, residual: ParticleBatch) -> torch.Tensor:
+        """Add particles: as the encoder reads them, and less the consensus on the changes' box.
+
+        Returns:
+            `(B,)` scores, which are above 0 on average only if the changes predict hidden pixels.
+        """
+        # Each row draws its own folds, so that the verdict does not depend on how the rows are batched.
+        drawn = np.stack([np.random.default_rng(row).integers(FOLDS, size=cropped.ctf.shape[1]) for row in rows])
+        folds = torch.from_numpy(drawn).to(self.shells.device)
         features, errors = (
-            torch.stack(values, 1)[torch.arange(len(folds))[:, None], folds][:, :, None]
-            for values in zip(*(self.infer(band, folds == fold) for fold in range(FOLDS)), strict=True)
+            torch.stack(values, 1)[torch.arange(len(folds), device=folds.device)[:, None], folds][:, :, None]
+            for values in zip(*(self.infer(cropped, folds == fold) for fold in range(FOLDS)), strict=True)
         )
         predictions = self.changes(residual)
         inside = predictions[:, : folds.shape[1]].mul_(features)
-        predictions[:, folds.shape[1] :] *= self.infer(band, folds < 0)[0][:, None, None]  # all unseen
+        predictions[:, folds.shape[1] :] *= self.infer(cropped, folds < 0)[0][:, None, None]  # all unseen
         self.matches.index_add_(0, self.shells, (predictions * residual.spectra[..., None]).sum((0, 2)))
         self.energies.index_add_(0, self.shells, predictions.square().sum((0, 2)))
         # The verdict counts only what the best rigid explanation of the other pixels leaves.
         errors[..., 0] += 1 / CONTRAST_DEVIATION
-        unexplained = band.spectra - (self.nuisances(band) * errors).sum(3)
-        self.scores.append((inside.sum(3) * unexplained).sum((1, 2)))
+        unexplained = cropped.spectra - (self.nuisances(cropped) * errors).sum(3)
+        return (inside.sum(3) * unexplained).sum((1, 2))
 
-    def verdict(self) -> Verdict:
-        """Keep the changes and shells that predict hidden pixels, each scaled to predict them best."""
-        scores, matches, energies = torch.cat(self.scores), self.matches.T, self.energies.T + 1e-12
+    def verdict(self, scores: torch.Tensor) -> Verdict:
+        """Keep the changes and shells that predict hidden pixels, each scaled to predict them best.
+
+        `scores` are those of all `(N,)` particles that were added.
+        """
+        matches, energies = self.matches.T.cpu(), self.energies.T.cpu() + 1e-12
         evidence = float(scores.mean() / scores.std().clamp(min=1e-30)) * math.sqrt(len(scores))
         passed = (matches.sum(1) > _SIGNIFICANT_CHANGE * energies.sum(1).sqrt()) & (evidence > SIGNIFICANT)
         near_matches, near_energies = (
@@ -95,10 +111,14 @@ class HeldOutTest:
         return Verdict(evidence, float((gains * matches - gains**2 * energies / 2).sum()) / len(scores), gains)
 
 
-def local_reliability(halves: torch.Tensor) -> torch.Tensor:
-    """Return the `(D, D, D)` share of the local variance of `(2, J, D, D, D)` changes on which the halves agree."""
-    shared, total = (
-        torch.from_numpy(ndimage.gaussian_filter(values.sum(0).numpy(), _LOCAL_BLUR * halves.shape[-1]))
-        for values in (halves[0] * halves[1], halves.mean(0).square())
-    )
-    return (shared / total.clamp(min=1e-30)).clamp(0, 1)
+def local_reliability(products: torch.Tensor) -> torch.Tensor:
+    """Return the `(D, D, D)` share of the changes' local variance on which their half maps agree.
+
+    Args:
+        products: `(2, D, D, D)` sums over the changes: of the product of the two halves, and of their mean's square.
+    """
+    size = products.shape[-1]
+    blur = ndimage.gaussian_filter1d(np.eye(size, dtype=np.float32), _LOCAL_BLUR * size)  # along one axis, as a matrix
+    for _ in range(3):
+        products = torch.tensordot(products, torch.from_numpy(blur).to(products.device), ([1], [0]))
+    return (products[0] / products[1].clamp(min=1e-30)).clamp(0, 1)

@@ -8,7 +8,7 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.maps import header_pixel_size, open_mrc
 from nuvit_hf.io.particles.columns import Columns, row_error
 from nuvit_hf.io.particles.stacks import Stacks
-from nuvit_hf.io.particles.table import Particles, Source
+from nuvit_hf.io.particles.table import Origin, Particles
 from nuvit_hf.io.pickles import read_arrays
 
 CTF_COLUMNS = (
@@ -55,7 +55,7 @@ def read_bare_stack(path: Path, poses: Path | None, ctf: Path | None) -> Particl
             pixel_size = header_pixel_size(path, mrc, axes=2)
         if pixel_size not in (None, 1.0):  # many programs write 1 Å when they do not know
             fields["pixel_size"] = np.full(count, pixel_size)
-    source = Source(Columns(path, {}), stacks, labels, FIXES)
+    source = Origin(Columns(path, {}), stacks, labels, FIXES)
     return Particles.from_file(source, np.zeros(count, dtype=int), np.arange(count), **fields)
 
 

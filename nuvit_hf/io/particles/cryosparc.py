@@ -10,7 +10,7 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.particles.columns import Columns, match_rows, row_error
 from nuvit_hf.io.particles.rotations import from_rotation_vectors
 from nuvit_hf.io.particles.stacks import Stacks, number_stacks
-from nuvit_hf.io.particles.table import Particles, Source
+from nuvit_hf.io.particles.table import Origin, Particles
 
 PLAIN_COLUMNS = {
     "defocus_u": "ctf/df1_A",
@@ -59,7 +59,7 @@ def read_cryosparc(path: Path, data_dir: Path | None, passthrough: Path | None) 
     )
     stacks = Stacks(path, stack_names, data_dir)
     return Particles.from_file(
-        Source(columns, stacks, LABELS, FIXES, "alignments3D/psize_A" in columns, passthrough=passthrough),
+        Origin(columns, stacks, LABELS, FIXES, "alignments3D/psize_A" in columns, passthrough=passthrough),
         stack_ids,
         image_index,
         rotations=None if poses is None else from_rotation_vectors(poses),

@@ -9,7 +9,7 @@ from nuvit_hf.io.particles.columns import Columns, match_rows, row_error
 from nuvit_hf.io.particles.rotations import from_euler_angles
 from nuvit_hf.io.particles.stacks import Stacks, number_stacks
 from nuvit_hf.io.particles.star import Table, read_star
-from nuvit_hf.io.particles.table import Particles, Source
+from nuvit_hf.io.particles.table import Origin, Particles
 
 PLAIN_COLUMNS = {
     "defocus_u": "rlnDefocusU",
@@ -58,7 +58,7 @@ def read_relion(path: Path, data_dir: Path | None) -> Particles:
     magnification = columns.vectors("rlnMagMat00", "rlnMagMat01", "rlnMagMat10", "rlnMagMat11")
     random_subset = columns.integers("rlnRandomSubset")
     return Particles.from_file(
-        Source(columns, stacks, LABELS, FIXES, shifts_in_angstrom=shifts_angstrom is not None, block=block),
+        Origin(columns, stacks, LABELS, FIXES, shifts_in_angstrom=shifts_angstrom is not None, block=block),
         stack_ids,
         image_index,
         rotations=None if angles is None else from_euler_angles(angles),

@@ -1,12 +1,12 @@
 """A set of particles: its metadata in memory, and its images on demand."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from dataclasses import fields as dataclass_fields
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,24 +14,25 @@ from numpy.typing import ArrayLike
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.particles.aberrations import resolution_limit
 from nuvit_hf.io.particles.columns import Columns, row_error
-from nuvit_hf.io.particles.spectra import SAME_SPAN, cropped_spectra
 from nuvit_hf.io.particles.stacks import Layout, Stacks
+from nuvit_hf.models.particle_data import CTF_FIELDS, MIN_DEFOCUS_ANGSTROM, SAME_SPAN, VALID_RANGES
 
+if TYPE_CHECKING:
+    import torch
+
+Block = tuple[np.ndarray, np.ndarray]  # `(m,)` places among the rows that were asked for, and their `(m, D, D)` images
 Need = Literal["poses", "ctf", "pixel_size"]
-CTF_FIELDS = ("defocus_u", "defocus_v", "defocus_angle", "voltage", "spherical_aberration", "amplitude_contrast")
 REQUIRED_FIELDS = {"poses": ("rotations",), "ctf": (*CTF_FIELDS, "pixel_size"), "pixel_size": ("pixel_size",)}
 OPTIONAL_FIELDS = {
     "poses": ("shifts",),
     "ctf": ("phase_shift", "ctf_bfactor", "ctf_scale", "magnification"),
     "pixel_size": (),
 }
-VALID_RANGES = {"pixel_size": (0.01, 1000.0), "voltage": (1.0, 5000.0), "amplitude_contrast": (0.0, 1.0)}
 MIN_ROWS_FOR_VIEW_CHECK = 100
-MIN_DEFOCUS_ANGSTROM = 20
 
 
 @dataclass(frozen=True)
-class Source:
+class Origin:
     """What all subsets of a file share.
 
     Attributes:
@@ -71,7 +72,7 @@ class Particles:
         sign: cryoSPARC's `blob/sign`, -1 or 1.
     """
 
-    source: Source
+    source: Origin
     rows: np.ndarray
     stack_ids: np.ndarray
     image_index: np.ndarray
@@ -98,7 +99,7 @@ class Particles:
 
     @classmethod
     def from_file(
-        cls, source: Source, stack_ids: np.ndarray, image_index: np.ndarray, **fields: np.ndarray | None
+        cls, source: Origin, stack_ids: np.ndarray, image_index: np.ndarray, **fields: np.ndarray | None
     ) -> "Particles":
         """Complete what a format's reader found, by the rules that all formats share."""
         count = len(image_index)
@@ -217,6 +218,15 @@ class Particles:
         return float(values[counts.argmax()]) if len(values) else None
 
     @property
+    def width_angstrom(self) -> float:
+        """`field_of_view_angstrom`, where it has to be known."""
+        if self.field_of_view_angstrom is None:
+            self.require("pixel_size")
+            self.check_stacks()
+        assert self.field_of_view_angstrom is not None
+        return self.field_of_view_angstrom
+
+    @property
     def common_box_size(self) -> int:
         """The largest even box that every particle can supply on the common field of view."""
         return int(self._spans.min() * (1 + SAME_SPAN)) // 2 * 2
@@ -236,7 +246,7 @@ class Particles:
                 "Read one optics group at a time, or use read_spectra."
             )
         images = None
-        for places, block in self._read_blocks(positions):
+        for places, block in self.read_blocks(positions):
             if images is None:  # allocated only now that the stack has confirmed the box size
                 images = np.empty((len(positions), *block.shape[1:]), dtype=np.float32)
             images[places] = block
@@ -249,20 +259,30 @@ class Particles:
         White noise of variance 1 has unit power. `sign` is applied; shifts and the CTF are not.
         """
         positions = self._positions(rows)
+        return self.spectra_of(positions, self.read_blocks(positions), box_size, "cpu").numpy()
+
+    def spectra_of(
+        self, positions: np.ndarray, blocks: Iterable[Block], box_size: int, device: "torch.device | str"
+    ) -> "torch.Tensor":
+        """Compute `read_spectra` on a device, from the `read_blocks` of these `(n,)` positions."""
+        import torch  # reading metadata alone does without it
+
+        from nuvit_hf.models.particle_images import cropped_spectra
+
         spans = self._spans[positions]
         if box_size < 2 or (box_size > spans * (1 + SAME_SPAN)).any():
             raise InputError(
                 f"The images of {self.path} cannot supply a box of {box_size}. "
                 f"Choose a box size from 2 to {self.common_box_size}."
             )
-        spectra = np.empty((len(positions), box_size, box_size // 2 + 1), dtype=np.complex64)
-        for places, images in self._read_blocks(positions):
-            distinct_spans = np.unique(spans[places])
-            for span in distinct_spans:
+        spectra = torch.empty((len(positions), box_size, box_size // 2 + 1), dtype=torch.complex64, device=device)
+        for places, images in blocks:
+            for span in (distinct_spans := np.unique(spans[places])):
                 chosen = spans[places] == span if len(distinct_spans) > 1 else slice(None)
-                spectra[places[chosen]] = cropped_spectra(images[chosen], box_size, float(span))
+                values = cropped_spectra(torch.from_numpy(images[chosen]).to(device), box_size, float(span))
+                spectra.index_copy_(0, torch.from_numpy(places[chosen]).to(device), values)
         if self.sign is not None:
-            spectra *= self.sign[positions, None, None]
+            spectra *= torch.tensor(self.sign[positions, None, None], dtype=torch.float32, device=device)
         return spectra
 
     def _positions(self, rows: ArrayLike) -> np.ndarray:
@@ -336,8 +356,8 @@ class Particles:
                 wrong.min(), f"it asks for image {number} (counting from 1) of {stack}, which holds {count}. {fix}"
             )
 
-    def _read_blocks(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield `(m,)` places in `positions` and their checked `(m, D, D)` images."""
+    def read_blocks(self, positions: np.ndarray) -> Iterator[Block]:
+        """Yield the checked images at these `(n,)` positions, stack by stack."""
         for places in self._by_stack(positions):
             members = positions[places]
             self._check_stack(members)

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nuvit_hf.io import InputError, read_particles
-from nuvit_hf.io.particles.spectra import cropped_spectra
+from nuvit_hf.models.particle_images import cropped_spectra
 
 
 def frequencies(box):
@@ -19,7 +20,7 @@ def test_spectra_are_the_direct_sum_about_the_central_pixel(size, box, extra_spa
         images[:, y, x, None, None] * np.exp(-2j * np.pi * (ky * (y - size // 2) + kx * (x - size // 2)) / span)
         for y, x in np.ndindex(size, size)
     )
-    found = cropped_spectra(images, box, span)
+    found = cropped_spectra(torch.from_numpy(images), box, span).numpy()
     assert found.dtype == np.complex64
     np.testing.assert_allclose(found, expected / span, atol=1e-5)
 

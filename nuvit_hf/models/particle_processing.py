@@ -1,0 +1,116 @@
+"""The processor's route for cryo-EM particles: arrays of images, poses and CTFs to a model's inputs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .devices import Device
+from .particle_batch import ParticleBatch, from_rfft, half_disc
+from .particle_data import CTF_FIELDS, MIN_DEFOCUS_ANGSTROM, SAME_SPAN, VALID_RANGES
+from .particle_images import (
+    SAME_LEVEL,
+    SURE_SIGN,
+    Calibration,
+    contrast_transfer,
+    cropped_spectra,
+    shell_power,
+    shift_phases,
+    sign_score,
+)
+
+_OPTIONAL_CTF = {"phase_shift": 0.0, "ctf_bfactor": 0.0, "ctf_scale": 1.0}
+_ENOUGH_IMAGES = 20  # to tell their sign, and their level closely
+_ROUGHLY_SAME_LEVEL = 2.0
+
+
+def particle_inputs(
+    images: Any,
+    calibration: Calibration,
+    box_size: int,
+    device: Device | None,
+    *,
+    rotations: Any = None,
+    ctf: Mapping[str, Any] | None = None,
+    pixel_size: float | None = None,
+    shifts: Any = None,
+    gain: float | None = None,
+) -> ParticleBatch:
+    """Crop, centre and whiten particles as a model's training data were. Names and units are `io.Particles`'s.
+
+    Args:
+        images: `(B, D, D)`, or one `(D, D)`, as extracted: neither phase-flipped nor multiplied by their CTFs.
+        rotations: `(B, 3, 3)` matrices R in the model's frame. The image's frequency k is the volume's (kx, ky, 0) · R.
+        ctf: The parameters of `contrast_transfer`, each one number or `(B,)`.
+        pixel_size: In Å.
+        shifts: `(B, 2)` t = (x, y) in pixels. Multiplying the spectrum by exp(-2πi k·t) centres the particle.
+        gain: A factor for the images, negative to invert them. By default they are scaled to the training data's level.
+    """
+    if rotations is None or ctf is None or pixel_size is None:
+        raise ValueError("Particles need all three of rotations, ctf and pixel_size.")
+    stack = _tensor("images", images, device)
+    if stack.ndim not in (2, 3) or stack.shape[-1] != stack.shape[-2] or not stack.numel():
+        raise ValueError(f"images has shape {tuple(stack.shape)}, but particles are (B, D, D).")
+    stack = stack.reshape(-1, *stack.shape[-2:])
+
+    def each(name: str, values: Any, *shape: int) -> torch.Tensor:
+        tensor = _tensor(name, values, stack.device)
+        if tensor.shape != (len(stack), *shape) and (tensor.shape != shape or (shape and len(stack) > 1)):
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {(len(stack), *shape)}.")
+        return tensor.expand(len(stack), *shape)
+
+    if wrong := sorted(({*ctf} - {*CTF_FIELDS, *_OPTIONAL_CTF}) | ({*CTF_FIELDS} - {*ctf})):
+        raise ValueError(
+            f"ctf {'has' if wrong[0] in ctf else 'lacks'} {wrong[0]}. It needs {', '.join(CTF_FIELDS)}, and may have "
+            f"{', '.join(_OPTIONAL_CTF)}."
+        )
+    parameters = {name: each(name, values) for name, values in {**_OPTIONAL_CTF, **ctf}.items()}
+    _check_units(parameters, planes := each("rotations", rotations, 3, 3))
+
+    pixel_sizes, width = each("pixel_size", pixel_size).unique().tolist(), calibration.field_of_view_angstrom
+    if width is None or len(pixel_sizes) > 1 or not 0 < pixel_sizes[0] <= width / box_size * (1 + SAME_SPAN):
+        raise ValueError(f"pixel_size must be one number, in Å, and at most {(width or 0) / box_size:.4g}.")
+    span = width / pixel_sizes[0]
+    values = from_rfft(cropped_spectra(stack, box_size, span))
+    if shifts is not None:
+        values = values * shift_phases(each("shifts", shifts, 2) / span, box_size)
+    gain = _matching_gain(values, calibration, box_size) if gain is None else gain
+    transfer = contrast_transfer(half_disc(box_size, stack.device) / width, **parameters)
+    return replace(calibration, gain=calibration.gain * gain).whitened(values, transfer, planes, box_size)
+
+
+def _tensor(name: str, values: Any, device: Device | None) -> torch.Tensor:
+    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        values = torch.stack(list(values))
+    tensor = values.float() if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values, np.float32))
+    if not tensor.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinite values. Leave those particles out.")
+    return tensor.to(device)
+
+
+def _check_units(ctf: dict[str, torch.Tensor], rotations: torch.Tensor) -> None:
+    if 0 < ctf["defocus_u"].median() < MIN_DEFOCUS_ANGSTROM:
+        raise ValueError("defocus_u looks like µm, not Å. Multiply the defocus by 10,000.")
+    for name, (low, high) in VALID_RANGES.items():
+        if name in ctf and not low <= ctf[name].min() <= ctf[name].max() <= high:
+            raise ValueError(
+                f"{name} must be from {low:g} to {high:g}. Voltages are in kV, and contrasts are fractions."
+            )
+    if (rotations @ rotations.mT - torch.eye(3, device=rotations.device)).abs().max() > 0.01:
+        raise ValueError("rotations must be rotation matrices. scipy's Rotation makes them from angles.")
+
+
+def _matching_gain(values: torch.Tensor, calibration: Calibration, box_size: int) -> float:
+    """Return the factor that brings `(B, P)` centred values to the level of the calibration's particles."""
+    if not (power := shell_power(values, box_size))[box_size // 4 :].any():
+        raise ValueError("The images are blank. Check how they were read.")
+    are_enough = len(values) >= _ENOUGH_IMAGES
+    level = calibration.level_for(power.tolist(), box_size, SAME_LEVEL if are_enough else _ROUGHLY_SAME_LEVEL)
+    if are_enough and sign_score(values, box_size) * calibration.gain < -SURE_SIGN:
+        raise ValueError(
+            f"These particles seem to have the opposite sign to the model's training data. Pass gain={-level:.3g} to "
+            f"invert them, or gain={level:.3g} if they have the same sign and are hollow."
+        )
+    return level
