@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Compiling only the modules that get imported takes a fraction of the time, as long as Python may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint browser
+.PHONY: install demo test lint browser oracles
 
 install: .venv/.base
 
@@ -13,7 +13,7 @@ demo: .venv/.base
 	test -d runs/lattices || $(BIN)/nuvit simulate lattices --out runs/lattices
 	$(BIN)/nuvit train runs/lattices --recipe training/lattices-demo.yaml --out runs/demo
 
-test: .venv/.all browser
+test: .venv/.all browser oracles
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.all
@@ -27,6 +27,12 @@ browser:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null \
 	|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null; } \
 	|| echo "Chromium is not installed, so the report cannot be tested in a browser. On Debian: sudo apt install chromium"
+
+# Other people's programs, which write files for the tests and check our results. The tests skip or fail as above.
+oracles: browser
+	@command -v relion_reconstruct >/dev/null && command -v bart >/dev/null && command -v ismrmrd_recon_cartesian_2d >/dev/null \
+	|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq --no-install-recommends relion bart ismrmrd-tools >/dev/null; } \
+	|| echo "Some tests need other programs. On Debian: sudo apt install --no-install-recommends relion bart ismrmrd-tools"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

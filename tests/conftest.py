@@ -1,4 +1,5 @@
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -29,6 +30,20 @@ def shared_data():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs the real data in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Run another project's program in a folder, and return what it prints. `make oracles` installs them."""
+
+    def run(name, *arguments, folder):
+        if shutil.which(name) is None:
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {name}: make oracles")
+        result = subprocess.run([name, *map(str, arguments)], cwd=folder, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
 
 
 @pytest.fixture(scope="session")
