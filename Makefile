@@ -42,5 +42,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[benchmarks,cryoem,dev,mri,onnx]'
+	$(INSTALL) '.[benchmarks,cryoem,dev,metrics,mri,onnx]'
 	touch $@ .venv/.base

@@ -1,25 +1,17 @@
 """Which rows of a particle file are meant: indices from `.npy` files, text and cryoDRGN's pickles."""
 
-import csv
-import re
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nuvit_hf.io.errors import InputError, first_line
-from nuvit_hf.io.files import read_array, read_text
-from nuvit_hf.io.pickles import read_numbers
+from nuvit_hf.io.numbers import read_numbers
 
 Indices = str | Path | ArrayLike
 
 _FIX = "Give whole numbers that count the rows of the original particle file from 0."
-_BRACKETS = "[]{}()"
-_SEPARATORS = str.maketrans(dict.fromkeys(",;\"'" + _BRACKETS, " "))
-_TRUTH = {"true": True, "false": False}
-_COMMENT = re.compile(r"#.*")
-_NUMBERS = re.compile(r"(?i)\s*(?:[-+.]?\d\S*|nan|true|false)(?:\s|$)")
-_INDEX_HEADING = re.compile(r'(?im)^"?(?:index|indices|row)"?([,;\t])')
+_HEADINGS = ("index", "indices", "row")
 _MOST_REPEATS, _FEWEST_LABELS = 4, 20  # a longer list that repeats itself more than this holds labels
 
 
@@ -28,20 +20,15 @@ def read_indices(source: Indices, count: int) -> NDArray[np.int64]:
 
     Args:
         source: Row numbers, or a mask of `count` booleans (or zeros and ones). Either may be an array or sequence, or
-            the path of an `.npy` file, of cryoDRGN's `.pkl`, or of text.
+            the path of an `.npy` file, of cryoDRGN's `.pkl`, of text or of a workbook.
     """
     name = str(source) if isinstance(source, str | Path) else "indices"
     try:
-        values = _read_file(Path(source).expanduser()) if isinstance(source, str | Path) else np.asarray(source)
+        values = _read_file(Path(source).expanduser(), count) if isinstance(source, str | Path) else np.asarray(source)
     except InputError:
         raise
-    except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror}. Check the path and its permissions.") from error
-    except (ValueError, EOFError, csv.Error) as error:
-        raise InputError(
-            f"{name} cannot be read as indices ({first_line(error)}). Give an .npy array, cryoDRGN's .pkl, or plain "
-            "text with one number on each line."
-        ) from error
+    except ValueError as error:
+        raise InputError(f"{name} cannot be read as indices ({first_line(error)}). {_FIX}") from error
     if values.dtype.kind not in "biuf" or values.squeeze().ndim > 1:
         raise InputError(f"{name} holds {values.dtype} values of shape {values.shape}, not a list of rows. {_FIX}")
     rows = _rows(values.ravel(), count, name)
@@ -77,33 +64,15 @@ def _rows(values: np.ndarray, count: int, name: str) -> NDArray[np.int64]:
     return np.flatnonzero(chosen)
 
 
-def _read_file(path: Path) -> np.ndarray:
-    if path.suffix.lower() == ".pkl":
-        return read_numbers(path)
-    if path.suffix.lower() == ".npy":
-        return read_array(path)
-    return _parse_text(read_text(path), path)
-
-
-def _parse_text(text: str, path: Path) -> np.ndarray:
-    """Read one column, one line or a bracketed list, below any headings. A table must name its first column."""
-    text = _COMMENT.sub("", text)
-    if heading := _INDEX_HEADING.search(text):
-        text = "\n".join("".join(cells[:1]) for cells in csv.reader(text.splitlines(), delimiter=heading[1]))
-    lines = text.translate(_SEPARATORS).splitlines()
-    start = next((number for number, line in enumerate(lines) if _NUMBERS.match(line)), 0)
-    rows = {number: words for number, line in enumerate(lines[start:], start + 1) if (words := line.split())}
-    may_be_wide = len(rows) == 1 or text.lstrip().startswith(tuple(_BRACKETS))
-    values: list[float] = []
-    for number, words in rows.items():
-        if len(words) > 1 and not may_be_wide:
-            raise InputError(
-                f"{path}, line {number}: {text.splitlines()[number - 1].strip()[:60]!r} is not one number. Put the "
-                "indices in the first column, under the heading index, and without thousands separators."
-            )
-        for word in words:
-            try:
-                values.append(_TRUTH[word.lower()] if word.lower() in _TRUTH else float(word))
-            except ValueError as error:
-                raise InputError(f"{path}, line {number}: {word[:40]!r} is not a number. {_FIX}") from error
-    return np.array(values)
+def _read_file(path: Path, count: int) -> np.ndarray:
+    values, may_have_heading = read_numbers(path, _HEADINGS)
+    if not may_have_heading:
+        return values
+    if np.isin(values, (0, 1)).all() and len(values) - count in (0, 1):  # a mask's length settles it
+        return values[-count:]
+    if 0 not in values[1:]:
+        raise InputError(
+            f"{path}, row 1 is ambiguous: its 0 may be an index or the heading that pandas writes. If it is a heading, "
+            "replace it with the word index. If it is an index, add a row above it with that word."
+        )
+    return values

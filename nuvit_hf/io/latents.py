@@ -1,51 +1,33 @@
-"""Latents from `.npy` files and text tables."""
+"""Latents from arrays and from files of numbers."""
 
-import re
-from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nuvit_hf.io.errors import InputError, first_line
-from nuvit_hf.io.files import read_array, read_text
-from nuvit_hf.io.tables import read_table
-
-_HAS_VALUES = re.compile(r"(?i)^\W*(\d|nan\b|inf\b)|\d[.,]\d")
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")  # but not a spreadsheet's error
-_NAMES_COLUMNS = re.compile(r'(?im)(^|[,;\t|]) *"?z1"? *([,;\t|]|\r?$)')
+from nuvit_hf.io.numbers import read_numbers
 
 
-def _read_file(path: Path, width: int) -> ArrayLike:
-    """Read an array, a table's columns z1, z2 and so on, or the rows below any headings."""
-    if path.suffix.lower() == ".npy":
-        return read_array(path)
-    if _NAMES_COLUMNS.search(text := read_text(path).replace("−", "-")):
-        table = read_table(path, ["z1"]).filter(regex=r"^[zZ]\d+$")
-        table = table[sorted(table, key=lambda name: int(name[1:]))]
-        return table.map(lambda cell: cell.replace("−", "-").replace(",", ".")).to_numpy()
-    lines = _COMMENT.sub("", text.replace('"', "")).splitlines()
-    rows = "\n".join(dropwhile(lambda line: not _HAS_VALUES.search(line), lines))
-    if "." not in rows and (width == 1 or re.search(r"\d[;\t |]+[-+\d]", rows)):  # a comma separates nothing here
-        rows = rows.replace(",", ".")
-    cells = [found for row in rows.split("\n") if (found := re.findall(r"[^\s;|,]+", row))]
-    if len(lengths := set(map(len, cells))) > 1:
-        raise ValueError(f"its rows have from {min(lengths)} to {max(lengths)} values")
-    if "." in rows and width > 1 and re.match("[,\t]".join(map(str, range(width))) + "\n", rows):
-        raise ValueError("its first row, 0, 1, ..., may be pandas' heading: remove it, or write it with decimals")
-    return cells
+def _read_file(path: Path, width: int) -> np.ndarray:
+    values, may_have_heading = read_numbers(path, [f"z{axis + 1}" for axis in range(width + 1)], width)
+    if may_have_heading and (values != values.round()).any():
+        raise InputError(
+            f"{path}, row 1 may be a latent or the heading that pandas writes (0, 1, ...). If it is a heading, remove "
+            "it. If it is a latent, write it with decimals."
+        )
+    return values
 
 
 def read_latents(source: str | Path | ArrayLike, width: int) -> NDArray[np.float32]:
-    """Return `(N, width)` latents from an array, an `.npy` file, or text with a row of numbers for each."""
+    """Return `(N, width)` latents from an array or a file: `.npy`, cryoDRGN's `.pkl`, a table or rows of numbers."""
     name = str(source) if isinstance(source, str | Path) else "z"
+    values = _read_file(Path(source).expanduser(), width) if isinstance(source, str | Path) else source
     try:
-        latents = np.array(_read_file(Path(source), width) if isinstance(source, str | Path) else source, np.float32)
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError) as error:
+        latents = np.array(values, np.float32)
+    except ValueError as error:
         raise InputError(
-            f"{name} cannot be read as latents ({first_line(error)}). Give an .npy file, or rows of {width} numbers."
+            f"{name} cannot be read as latents ({first_line(error)}). Give rows of {width} numbers."
         ) from error
     if latents.ndim == 1:
         latents = latents[:, None] if width == 1 else latents[None]

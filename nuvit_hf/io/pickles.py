@@ -65,7 +65,7 @@ def _load(path: Path, fix: str) -> Any:
             raise InputError(f"{path} is not a pickle of plain NumPy arrays: {error}. {fix}") from error
 
 
-def read_numbers(path: Path) -> np.ndarray:
+def read_pickled_numbers(path: Path) -> np.ndarray:
     """Return the pickle's one array, or its list, tuple or set of numbers as an array."""
     fix = "Save one array of numbers, with numpy.save."
     content = _load(path, fix)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvit_hf.io.errors import InputError, needs_extra
+from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import SCRATCH_PREFIX, refuse_existing
 from nuvit_hf.simulate.particles.presets import prepare_specimen
 from nuvit_hf.simulate.particles.project import STAR_NAME, RelionProject
@@ -56,8 +56,6 @@ def simulate_particles(
     settings = ParticleSettings(preset=preset, count=count, box_size=box_size, snr=snr, seed=seed, **options)
     out = Path(out)
     refuse_existing(out)
-    with needs_extra("cryoem"):
-        import starfile  # noqa: F401  It is used last, and its absence should not cost the whole run.
     named = [structures] if isinstance(structures, str | Path) else structures
     files = find_structures([Path(path) for path in named])
     junk_file = Path(junk_structure) if junk_structure else None

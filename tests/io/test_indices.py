@@ -2,6 +2,7 @@ import os
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,6 +34,23 @@ def test_text_as_people_write_it(tmp_path, text, encoding):
     text = text if encoding == "utf-8" else "\ufeff" + text.removeprefix("\ufeff")
     (tmp_path / "rows.txt").write_bytes(text.encode(encoding))
     assert read_indices(tmp_path / "rows.txt", 2000).tolist() == ROWS
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize(
+    ("saved", "with_index"),
+    [
+        (pd.Series(ROWS), True),
+        (pd.Series(ROWS), False),
+        (pd.Series(MASK), True),
+        (pd.Series(MASK), False),
+        (pd.Series(ROWS, name="particle"), False),
+        (pd.DataFrame({"score": 0.5, "Index": ROWS}), True),
+    ],
+)
+def test_what_pandas_writes(tmp_path, saved, with_index, suffix):
+    (saved.to_csv if suffix == "csv" else saved.to_excel)(tmp_path / f"rows.{suffix}", index=with_index)
+    assert read_indices(tmp_path / f"rows.{suffix}", 2000).tolist() == ROWS
 
 
 @pytest.mark.parametrize("content", [np.array(ROWS), ROWS, set(ROWS), list(np.array(ROWS)), np.where(MASK), MASK])
@@ -67,7 +85,7 @@ def test_any_list_comes_back_sorted_and_distinct(rows):
         (np.ones(99, bool), "mask of 99 rows"),
         (np.arange(100) % 5 + 1, "looks like labels"),
         (np.zeros((4, 2)), r"shape \(4, 2\)"),
-        ("missing.txt", "cannot be read"),
+        ("missing.txt", "no such file"),
     ],
 )
 def test_bad_indices(source, message):
@@ -78,9 +96,12 @@ def test_bad_indices(source, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("table.csv", b",0\n0,5\n1,7\n", "line 2: '0,5' is not one number"),
-        ("grouped.txt", b"7\n1,200\n", "line 2.*thousands"),
-        ("range.txt", b"1-5\n7\n", "line 1: '1-5' is not a number"),
+        ("table.csv", b"a,b\n0,5\n1,7\n", "row 2: '0,5' has 2 values"),
+        ("pandas.csv", b"0\n3\n7\n9\n", "row 1 is ambiguous"),
+        ("gap.csv", b"index,note\n3,good\n,bad\n", "row 3: a cell is empty"),
+        ("quoted.csv", b'index,note\n"1,200",good\n', "row 2: '1,200' is not a number"),
+        ("grouped.txt", b"7\n1,200\n", "row 2.*thousands"),
+        ("range.txt", b"1-5\n7\n", "row 1: '1-5' is not a number"),
         ("empty.txt", b"", "no particles"),
         ("text.npy", b"1\n2\n3\n4\n5\n", "cannot be read as a NumPy array"),
         ("poses.pkl", pickle.dumps((np.eye(3), np.eye(3))), "other than one array"),

@@ -1,4 +1,7 @@
+import pickle
+
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,7 +29,9 @@ def test_latents_as_people_save_them(tmp_path_factory, shape, spelling, top, enc
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("1 2\n3\n", "from 1 to 2 values"),
+        ("1 2\n3\n", "row 2: '3' has 1 values"),
+        ("z1,z2\n0.5,1\n,3\n", "row 3: a cell is empty"),
+        ("z1,z2,z3\n0.5,1,2\n", "rows of 2"),
         ("1,2,3\n", "rows of 2"),
         ("1 x\n", "'x'"),
         ("n/a,0.5\n1,2\n", "n/a"),
@@ -46,3 +51,12 @@ def test_bad_latents_name_their_cause(tmp_path, text, cause):
 def test_a_heading_says_which_columns_to_read_and_is_no_latent(tmp_path, text):
     (tmp_path / "z.csv").write_text(text)
     assert read_latents(tmp_path / "z.csv", 2).tolist() == [[0.25, -1.5]]
+
+
+def test_what_cryodrgn_and_pandas_write(tmp_path):
+    latents = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
+    (tmp_path / "z.pkl").write_bytes(pickle.dumps(latents))
+    pd.DataFrame(latents).to_csv(tmp_path / "z.csv")
+    pd.DataFrame(latents, columns=["z1", "z2", "z3"]).to_excel(tmp_path / "z.xlsx")
+    for name in "z.pkl", "z.csv", "z.xlsx":
+        np.testing.assert_allclose(read_latents(tmp_path / name, 3), latents, atol=1e-6)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nuvit_hf.io.errors import InputError, needs_extra
 from nuvit_hf.io.scans.dicom import dicom_candidates, dicom_files, read_dicom
-from nuvit_hf.io.scans.dicom_frames import is_dicom
+from nuvit_hf.io.scans.dicom_frames import is_dicom, read_header
 from nuvit_hf.io.scans.nifti import holds_nifti, nifti_files, read_nifti
 from nuvit_hf.models.mri_data import Scan
 
@@ -38,13 +38,11 @@ def _is_dicom_scan(path: Path) -> bool:
 
 
 def read_patient(path: Path) -> str | None:
-    """Return the patient's ID from a DICOM or fastMRI header. It is for grouping files: never show or store it."""
+    """Return what tells patients apart in a DICOM or fastMRI header. Only group files by it: never show or store it."""
     with needs_extra("mri"):
         try:
             if file := next(dicom_candidates(path), None):
-                import pydicom
-
-                patient = pydicom.dcmread(file, specific_tags=["PatientID"], force=True).get("PatientID")
+                patient = read_header(file).patient
             elif path.suffix.lower() == ".h5":
                 import h5py
 

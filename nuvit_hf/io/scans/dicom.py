@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import check_size
 from nuvit_hf.io.images import IMAGE_SUFFIXES
-from nuvit_hf.io.scans.dicom_frames import Frame, is_dicom, read_frames, read_pixels
+from nuvit_hf.io.scans.dicom_frames import Frame, is_dicom, read_header, read_pixels
 from nuvit_hf.io.scans.orientation import oriented_scan
 from nuvit_hf.models.mri_data import Scan
 
@@ -50,7 +50,7 @@ def read_dicom(path: Path) -> Scan:
 def _series(path: Path) -> list[Frame]:
     """Return the frames of the volume, in order along their normal."""
     files = sorted(dicom_candidates(path), key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.name))
-    frames = list(dict.fromkeys(frame for file in files for frame in read_frames(file)))  # copies are equal
+    frames = list(dict.fromkeys(frame for file in files for frame in read_header(file).frames))  # copies are equal
     if not frames:
         raise InputError(f"{path} holds no DICOM image. Give the folder that directly holds the slices of one series.")
     frames = _main_stack(path, [frame for frame in frames if not frame.is_secondary] or frames)

@@ -1,13 +1,14 @@
 """The images in one DICOM file: their geometry and pixels, and nothing that identifies a patient."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,9 +19,12 @@ _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _BARE_STARTS = (b"\x08\x00\x00\x00", b"\x08\x00\x05\x00", b"\x08\x00\x08\x00", b"\x02\x00\x00\x00")  # first tags
 _NOT_MAGNITUDE = {"P", "PHASE", "PHASE MAP", "R", "REAL", "I", "IMAGINARY"}
 _GE_NOT_MAGNITUDE = (1, 2, 3)  # in the private tag (0043,102F)
+_HEADERS_KEPT = 2**17  # about 200 MB
+_LARGE_VALUE_BYTES = 1024  # larger values are left in the file until they are asked for
+_settings_lock = threading.RLock()  # pydicom's validation mode and Python's warning filters are global
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Frame:
     """One 2D image. Coordinates are in mm towards the patient's left, back and head.
 
@@ -49,6 +53,23 @@ class Frame:
     is_mosaic: bool
 
 
+class Header(NamedTuple):
+    """What is kept of a file's header, so that it is parsed once however often the file is listed, hashed or read.
+
+    Attributes:
+        frames: Its images. A report or another object without pixels has none.
+        patient: A hash of the patient's ID, only good for comparing files.
+        syntax, layout: The transfer syntax, and the options of pydicom's decoders.
+        span: The start and the length of the pixels in the file, in bytes.
+    """
+
+    frames: tuple[Frame, ...]
+    patient: int | None
+    syntax: Any = None
+    layout: dict[str, Any] = {}
+    span: tuple[int, int] = (0, 0)
+
+
 def is_dicom(path: Path) -> bool:
     """Tell by the marker after the preamble or, for files without one, by the suffix or the first tag."""
     if path.name.upper() == "DICOMDIR" or path.name.startswith("._"):
@@ -57,62 +78,66 @@ def is_dicom(path: Path) -> bool:
     return start[128:] == b"DICM" or path.suffix.lower() in _DICOM_SUFFIXES or start.startswith(_BARE_STARTS)
 
 
-def read_frames(path: Path) -> list[Frame]:
-    """Describe a file's images from its header. A report or another object without pixels has none."""
-    with _open(path, stop_before_pixels=True) as dataset:
+def read_header(path: Path) -> Header:
+    """Return a file's header. It is parsed again only if the file has changed."""
+    status = path.stat()
+    return _parse(path, status.st_size, (status.st_dev, status.st_ino, status.st_ctime_ns, status.st_mtime_ns))
+
+
+@lru_cache(_HEADERS_KEPT)
+def _parse(path: Path, size: int, version: tuple[int, ...]) -> Header:
+    with _using_pydicom(path) as pydicom:
+        dataset = pydicom.dcmread(path, force=True, defer_size=_LARGE_VALUE_BYTES)
+        patient = hash(str(name)) if (name := dataset.get("PatientID")) else None
         if "Rows" not in dataset:
             kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
             if kind is None or "Image Storage" in kind.name:
                 raise ValueError("the header is cut short")
-            return []
-        count = int(dataset.get("NumberOfFrames") or 1)
-        check_size(path, (count, dataset.Rows, dataset.Columns))
-        if count > path.stat().st_size:
+            return Header((), patient)
+        keyword = next(name for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData") if name in dataset)
+        stored = dataset.get_item(keyword, keep_deferred=True)
+        layout = pydicom.pixels.as_pixel_options(dataset, pixel_keyword=keyword, pixel_vr=stored.VR)
+        count = layout["number_of_frames"]
+        check_size(path, (count, layout["rows"], layout["columns"]))
+        if count > size:
             raise ValueError("the file is too short for its frames")
-        return [_frame(path, dataset, index, count) for index in range(count)]
+        syntax = dataset.file_meta.get("TransferSyntaxUID") or (
+            pydicom.uid.ExplicitVRLittleEndian if stored.is_little_endian else pydicom.uid.ExplicitVRBigEndian
+        )
+        frames = tuple(_frame(path, dataset, index, count) for index in range(count))
+        return Header(frames, patient, syntax, layout, (stored.value_tell, min(stored.length, size)))
 
 
 def read_pixels(path: Path) -> NDArray[Any]:
-    """Return a file's stored values as `(frames, rows, columns)`, with colours averaged."""
-    with _open(path) as dataset:
-        from pydicom import encaps, pixels, uid
+    """Return a file's stored values as `(frames, rows, columns)`. Colours become the mean of red, green and blue."""
+    frames, _, syntax, layout, (start, length) = read_header(path)
+    with _using_pydicom(path) as pydicom, path.open("rb") as file:
+        from nuvit_hf.io.scans.dicom_pixels import decoder_for
 
-        syntax = dataset.file_meta.get("TransferSyntaxUID")
-        if syntax is None:
-            implicit = dataset.original_encoding[0]
-            dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
-        count = int(dataset.get("NumberOfFrames") or 1)
-        # pydicom's own plugins for these are under the GPL or are further packages.
-        decoders: dict[str, Any] = {
-            **dict.fromkeys(uid.JPEGTransferSyntaxes, imagecodecs.jpeg_decode),
-            **dict.fromkeys(uid.JPEGLSTransferSyntaxes, imagecodecs.jpegls_decode),
-            **dict.fromkeys(uid.JPEG2000TransferSyntaxes, imagecodecs.jpeg2k_decode),
-        }
-        if syntax in decoders:
-            streams = encaps.generate_frames(dataset.PixelData, number_of_frames=count)
-            values = np.stack([decoders[syntax](stream) for stream in streams])
-            if dataset.PixelRepresentation and values.dtype.kind == "u":  # two's complement in BitsStored bits
-                sign = 1 << (dataset.BitsStored - 1)
-                values = ((values.astype(np.int32) & (2 * sign - 1)) ^ sign) - sign
-        else:
-            values = pixels.pixel_array(dataset)
-        if dataset.PhotometricInterpretation == "PALETTE COLOR":
-            values = pixels.apply_color_lut(values, dataset)
-        values = values.reshape(count, dataset.Rows, dataset.Columns, -1)
-        return values[..., 0] if values.shape[-1] == 1 else values.mean(axis=-1)
+        file.seek(start)
+        stored = (
+            pydicom.dcmread(path, force=True)[layout["pixel_keyword"]].value
+            if syntax.is_deflated
+            else file.read(length)
+        )
+        values, _ = decoder_for(syntax).as_array(stored, correct_unused_bits=True, **layout)
+        if layout["photometric_interpretation"] == "PALETTE COLOR":
+            values = pydicom.pixels.apply_color_lut(values, pydicom.dcmread(path, force=True, stop_before_pixels=True))
+        values = values.reshape(len(frames), *frames[0].shape, -1)
+    return values[..., 0] if values.shape[-1] == 1 else values[..., :3].mean(axis=-1)
 
 
 @contextmanager
-def _open(path: Path, stop_before_pixels: bool = False) -> Iterator[Any]:
-    """Read a dataset. pydicom's warnings and errors quote header values, so none of them gets out."""
+def _using_pydicom(path: Path) -> Iterator[Any]:
+    """Yield the package. Its warnings and errors quote header values, so none of them gets out."""
     with needs_extra("mri"):
         import pydicom
     try:
-        with pydicom.config.disable_value_validation(), warnings.catch_warnings(action="ignore"):
-            yield pydicom.dcmread(path, force=True, stop_before_pixels=stop_before_pixels)
-    except InputError:
+        with _settings_lock, pydicom.config.disable_value_validation(), warnings.catch_warnings(action="ignore"):
+            yield pydicom
+    except (InputError, MemoryError, PermissionError):
         raise
-    except Exception:
+    except Exception:  # a damaged file can raise almost anything
         raise InputError(
             f"{path} cannot be read as a DICOM image: it is damaged, cut short or compressed as video. "
             "Copy or export it again."

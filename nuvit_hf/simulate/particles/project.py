@@ -1,15 +1,14 @@
 """Write a RELION 3.1 project: a STAR file and the stacks that it points to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import mrcfile
 import numpy as np
 import pandas as pd
 from scipy.spatial.transform import Rotation
-
-from nuvit_hf.io.errors import needs_extra
 
 STAR_NAME = "particles.star"
 IMAGES_PER_STACK = 10_000
@@ -57,9 +56,6 @@ class RelionProject:
 
     def write_star(self, optics: Mapping[str, float], columns: Mapping[str, np.ndarray]) -> None:
         """Write the microscope's `optics` and the `(count,)` columns, adding what describes the images."""
-        with needs_extra("cryoem"):
-            import starfile
-
         group = {
             "rlnOpticsGroupName": "opticsGroup1",
             "rlnOpticsGroup": 1,
@@ -68,18 +64,27 @@ class RelionProject:
             "rlnImageSize": self.box_size,
             "rlnImageDimensionality": 2,
         }
-        labels = pd.DataFrame(columns=["rlnImageName", "rlnOpticsGroup", *columns])
-        header = starfile.to_string({"optics": pd.DataFrame([group]), "particles": labels})
-        # starfile builds its whole text in memory, so the rows are appended a stack at a time.
+        labels = ["rlnImageName", "rlnOpticsGroup", *columns]
         with (self.folder / STAR_NAME).open("w", newline="\n") as file:
-            file.write(header.replace("\ndata_", "\n# version 30001\n\ndata_").rstrip() + "\n")
+            file.write(_loop_header("optics", group))
+            _write_rows(file, pd.DataFrame([group]))
+            file.write(_loop_header("particles", labels))
             for stack, start in enumerate(range(0, self.count, IMAGES_PER_STACK)):
                 rows = pd.DataFrame(
                     {name: values[start : start + IMAGES_PER_STACK] for name, values in columns.items()}
                 )
                 rows["rlnImageName"] = [f"{place + 1:06d}@{_stack_name(stack)}" for place in range(len(rows))]
                 rows["rlnOpticsGroup"] = 1
-                rows[labels.columns].round(6).to_csv(file, sep="\t", header=False, index=False, lineterminator="\n")
+                _write_rows(file, rows[labels])
+
+
+def _loop_header(block: str, labels: Iterable[str]) -> str:
+    numbered = "".join(f"_{label} #{number}\n" for number, label in enumerate(labels, 1))
+    return f"\n# version 30001\n\ndata_{block}\n\nloop_\n{numbered}"
+
+
+def _write_rows(file: TextIO, rows: pd.DataFrame) -> None:
+    rows.round(6).to_csv(file, sep="\t", header=False, index=False, lineterminator="\n")
 
 
 def _stack_name(stack: int) -> str:

@@ -23,7 +23,8 @@ from pydicom import uid
 from scipy.spatial.transform import Rotation
 
 from nuvit_hf.io import InputError
-from nuvit_hf.io.scans import holds_scan, read_scan, scan_files
+from nuvit_hf.io.scans import holds_scan, read_patient, read_scan, scan_files
+from nuvit_hf.io.scans.dicom_frames import read_pixels
 
 VOLUME, SPACING = phantom((5, 8, 7)), (3.0, 1.5, 1.0)
 
@@ -196,6 +197,44 @@ def test_pydicoms_real_slice_in_each_transfer_syntax(syntax):
     folder = Path(pydicom.__file__).parent / "data/test_files"
     plain = pydicom.dcmread(folder / "MR_small.dcm").pixel_array
     assert_reads(folder / f"MR_small_{syntax}.dcm", plain[None], (0.8, 0.3125, 0.3125))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SC_jpeg_no_color_transform",  # RGB in a JPEG, which a decoder left to itself takes for YCbCr
+        "SC_rgb_jpeg",
+        "SC_rgb_jpeg_app14_dcmd",
+        "SC_rgb_dcmtk_+eb+cr",
+        "SC_rgb_dcmtk_+eb+cy+s2",
+        "SC_rgb_small_odd_big_endian",
+        "SC_ybr_full_422_uncompressed",
+        "SC_rgb_rle_2frame",
+        "examples_jpeg2k",
+        "examples_palette",
+        "examples_ybr_color",
+        "image_dfl",
+    ],
+)
+def test_colours_are_those_that_pydicom_gives_with_pillow(name):
+    path = Path(pydicom.__file__).parent / f"data/test_files/{name}.dcm"
+    dataset = pydicom.dcmread(path)
+    shown = dataset.pixel_array
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        shown = pydicom.pixels.apply_color_lut(shown, dataset)
+    found = read_pixels(path)
+    np.testing.assert_allclose(found, shown.reshape(*found.shape, -1).mean(-1), atol=1)
+
+
+def test_each_slice_is_parsed_once_until_it_changes(tmp_path, monkeypatch):
+    write_dicom_series(tmp_path, VOLUME)
+    parsed, parse = [], pydicom.dcmread
+    monkeypatch.setattr(pydicom, "dcmread", lambda path, **options: parsed.append(path) or parse(path, **options))
+    read_patient(tmp_path)
+    files = scan_files(tmp_path)
+    assert_reads(tmp_path)
+    assert sorted(parsed) == sorted(files)
+    assert_reads(write_dicom_series(tmp_path, VOLUME, RescaleSlope=2.5), 2.5 * VOLUME)
 
 
 @pytest.mark.parametrize(
