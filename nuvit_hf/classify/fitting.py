@@ -13,11 +13,11 @@ from torch.nn.functional import cross_entropy
 from transformers import set_seed
 
 from nuvit_hf.classify.augmentation import Draws
-from nuvit_hf.classify.inference import class_names, compute_logits, fixed_inputs
+from nuvit_hf.classify.inference import Answers, best_answers, class_names, compute_logits, fixed_inputs
 from nuvit_hf.classify.recipe import ClassificationRecipe, classification_defaults, for_fine_tuning
 from nuvit_hf.cryoem.class_volumes import slice_classifier
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.metrics.classification import score_logits
+from nuvit_hf.metrics.classification import RANKED, score_rankings
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
@@ -141,7 +141,10 @@ def classification_task(
         augmentation = recipe.augmentation.at(epoch / schedule.epochs)
         return batch | {"pixel_values": augmentation.apply(batch["pixel_values"], draws, black)}
 
-    return Task(loss, draw, augment, lambda found: score_logits(found.predictions, found.label_ids, classes))
+    def rank(logits: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        return logits.topk(min(RANKED, logits.shape[1])).indices
+
+    return Task(loss, draw, augment, lambda found: score_rankings(found.predictions, found.label_ids, classes), rank)
 
 
 class ClassifierFitting:
@@ -202,10 +205,9 @@ class ClassifierFitting:
         validation = BatchedArrays(self.decoded["validation"].arrays, self.decoded["validation"].rows[:watched])
         return fit(self.model, task, BatchedArrays(arrays, rows), validation, recipe, folder)
 
-    def logits(self, name: str) -> NDArray[np.float32]:
-        """Return a split's `(N, classes)` logits."""
-        split, step = (
-            self.decoded[name],
-            math.ceil(self.schedule.batch_size / self.schedule.gradient_accumulation_steps),
-        )
-        return compute_logits(self.model, lambda x: read_ahead(split.take, x, self.model.device), split.rows, step)
+    def answers(self, name: str) -> Answers:
+        """Return the model's best classes for a split."""
+        split, model = self.decoded[name], self.model
+        step = math.ceil(self.schedule.batch_size / self.schedule.gradient_accumulation_steps)
+        keep = best_answers(model.config)
+        return compute_logits(model, lambda x: read_ahead(split.take, x, model.device), split.rows, step, keep)

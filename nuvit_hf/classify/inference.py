@@ -1,11 +1,13 @@
 """Run a classifier over data."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nuvit_hf.metrics.classification import RANKED
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
@@ -14,6 +16,30 @@ from nuvit_hf.train.batches import Batch
 from nuvit_hf.train.examples import Source
 from nuvit_hf.train.rows import Arrays, Rows
 from nuvit_hf.train.stages import sweep
+
+Answers = NDArray[np.void]  # `(N, k)` best classes, best first, with the fields "label", a class number, and "score"
+Keep = Callable[[torch.Tensor], NDArray[Any]]  # what to keep of a batch's `(B, classes)` logits
+
+
+def all_logits(logits: torch.Tensor) -> NDArray[np.float32]:
+    """Keep every logit. That takes memory for classes × examples, so commands keep `best_answers`."""
+    return logits.numpy(force=True)
+
+
+def best_answers(config: NUViTConfig, count: int = RANKED) -> Keep:
+    """Keep the `Answers` with up to `count` classes. A score is a probability, or a regression model's output."""
+
+    def keep(logits: torch.Tensor) -> Answers:
+        scores = logits
+        if config.problem_type != "regression":
+            is_exclusive = config.problem_type != "multi_label_classification" and logits.shape[1] > 1
+            scores = logits.softmax(1) if is_exclusive else logits.sigmoid()
+        best = logits.topk(min(count, logits.shape[1])).indices
+        answers = np.empty(best.shape, [("label", np.int64), ("score", np.float32)])
+        answers["label"], answers["score"] = best.numpy(force=True), scores.gather(1, best).numpy(force=True)
+        return answers
+
+    return keep
 
 
 @torch.inference_mode()
@@ -29,26 +55,34 @@ def fixed_inputs(model: NUViTForImageClassification, batches: Iterable[Batch]) -
 
 
 def classify(
-    model: NUViTForImageClassification, processor: NUViTImageProcessor, source: Source, rows: Rows
-) -> NDArray[np.float32]:
-    """Return `(len(rows), num_labels)` logits, reading the inputs as they are needed."""
+    model: NUViTForImageClassification,
+    processor: NUViTImageProcessor,
+    source: Source,
+    rows: Rows,
+    keep: Keep = all_logits,
+) -> NDArray[Any]:
+    """Return what is kept of the `(len(rows), num_labels)` logits, reading the inputs as they are needed."""
     source.check_fits(model.nuvit, processor)
 
     def read(chunks: list[Rows]) -> Iterator[Batch]:
         return fixed_inputs(model, source.inputs(chunks, processor, model.device))
 
-    return compute_logits(model, read, rows, source.chunk_size(processor))
+    return compute_logits(model, read, rows, source.chunk_size(processor), keep)
 
 
 @torch.inference_mode()
 def compute_logits(
-    model: NUViTForImageClassification, read: Callable[[list[Rows]], Iterable[Batch]], rows: Rows, step: int
-) -> NDArray[np.float32]:
-    """Return `(len(rows), num_labels)` logits. `read` gives the inputs for chunks of at most `step` rows."""
+    model: NUViTForImageClassification,
+    read: Callable[[list[Rows]], Iterable[Batch]],
+    rows: Rows,
+    step: int,
+    keep: Keep = all_logits,
+) -> NDArray[Any]:
+    """Return what is kept of the rows' logits. `read` gives the inputs for chunks of at most `step` rows."""
 
     def logits(batch: Batch) -> Arrays:
         inputs = {name: values.to(model.device) for name, values in batch.items() if name != "labels"}
-        return {"logits": model(**inputs).logits.float().numpy(force=True)}
+        return {"logits": keep(model(**inputs).logits.float())}
 
     return sweep(lambda chunks: map(logits, read(chunks)), rows, step, "Predicting")["logits"]
 

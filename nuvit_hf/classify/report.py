@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from scipy.special import softmax
 
+from nuvit_hf.classify.inference import Answers
 from nuvit_hf.metrics.classification import FEWEST_GROUPS
 from nuvit_hf.models.grids import Grid
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
@@ -80,8 +80,8 @@ def _scores(record: dict[str, Any], class_count: int) -> Section:
     return Section("Scores", text, [["", *splits], *([x, *(cell(split, x) for split in splits)] for x in metrics)])
 
 
-def _mistakes(examples: Examples, logits: NDArray[np.float32], processor: NUViTImageProcessor) -> Section:
-    title, answers, confidence = "Worst mistakes", logits.argmax(1), softmax(logits, axis=1).max(1)
+def _mistakes(examples: Examples, found: Answers, processor: NUViTImageProcessor) -> Section:
+    title, answers, confidence = "Worst mistakes", found["label"][:, 0], found["score"][:, 0]
     wrong = np.flatnonzero(answers != examples.labels)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:_MISTAKES]]
     if not len(worst):
@@ -110,15 +110,15 @@ def _mistakes(examples: Examples, logits: NDArray[np.float32], processor: NUViTI
 
 @plot_style()
 def classification_report(
-    name: str, record: dict[str, Any], validation: Examples, logits: NDArray[np.float32], processor: NUViTImageProcessor
+    name: str, record: dict[str, Any], validation: Examples, answers: Answers, processor: NUViTImageProcessor
 ) -> str:
-    """Return the HTML for a finished run's record and its `(N, classes)` logits on the validation split."""
-    confusion = confusion_figure(validation.labels, logits.argmax(1), validation.classes)
+    """Return the HTML for a finished run's record and its answers on the validation split."""
+    confusion = confusion_figure(validation.labels, answers["label"][:, 0], validation.classes)
     sections = [
         _scores(record, len(validation.classes)),
         Section("Training curves", figure=training_curves(record["history"])),
         Section("Confusion matrix", "On the validation split.", figure=confusion),
-        _mistakes(validation, logits, processor),
+        _mistakes(validation, answers, processor),
     ]
     if processor.tokens.reads_spectrum:
         grid = processor.grid

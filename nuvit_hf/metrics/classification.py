@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.integer]
 FEWEST_GROUPS = 5  # that are worth resampling
+RANKED = 6  # classes to keep of a ranking: five for the top-5, and one to show that there are more
 _GRADE_WORDS = (
     "none|no|non|normal|healthy|control|absent",
     "very ?mild|minimal|questionable",
@@ -19,6 +20,7 @@ _GRADE_WORDS = (
 )
 _ROMAN = ("0", "i", "ii", "iii", "iv", "v")
 _MOST_GRADES = 10
+_MOST_BARE_GRADES = 6  # more classes with only whole numbers for names are digits, or simply numbered
 _RESAMPLES = 1000
 _RESAMPLED_EXAMPLES = 2 * 10**7  # past this in all, as few as a fifth of the resamples are drawn
 
@@ -35,6 +37,8 @@ def grade_ranks(classes: Sequence[str]) -> Integers | None:
     def word(name: str) -> float | None:
         return next((n for n, words in enumerate(_GRADE_WORDS) if re.match(rf"({words})( |$|dement)", name)), None)
 
+    if len(classes) > _MOST_BARE_GRADES and all(name.isdecimal() for name in classes):
+        return None
     names = [re.sub(r"[\s_]+|(?<=\w)-", " ", name.lower()) for name in classes]
     for grade in (number, word):
         values: list[Any] = [grade(name) for name in names]
@@ -43,9 +47,15 @@ def grade_ranks(classes: Sequence[str]) -> Integers | None:
     return None
 
 
-def top_classes(scores: NDArray[np.floating], count: int = 5) -> NDArray[np.int64]:
+def top_classes(scores: NDArray[np.floating], count: int = RANKED) -> NDArray[np.int64]:
     """Return the `(N, count)` best classes, best first, from `(N, classes)` logits or probabilities."""
-    return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+    return np.argsort(-scores, axis=1, kind="stable")[:, :count].copy()
+
+
+def _scored_places(ranked: Integers, labels: Integers, classes: Sequence[str]) -> Integers:
+    """Keep each example's best five classes if a top-5 can be wrong, and otherwise its best one."""
+    count = max(len(classes), ranked.max() + 1, labels.max() + 1)
+    return ranked[:, : 5 if count > 5 and ranked.shape[1] >= 5 else 1]
 
 
 def _scores(ranked: Integers, truth: Integers, ranks: Integers | None, weights: NDArray[Any]) -> dict[str, float]:
@@ -57,7 +67,7 @@ def _scores(ranked: Integers, truth: Integers, ranks: Integers | None, weights: 
     varied = present.sum() > 1  # with one class in the truth, no agreement is above chance
     scores = {
         "accuracy": hits.sum(),
-        "top5_accuracy": weights @ (ranked[:, :5] == truth[:, None]).any(1),
+        **({"top5_accuracy": weights @ (ranked == truth[:, None]).any(1)} if ranked.shape[1] == 5 else {}),
         "balanced_accuracy": (hits[present] / true[present]).mean(),
         "macro_f1": (2 * hits[present] / (true + answered)[present]).mean(),
         "kappa": (hits.sum() - chance) / (1 - chance) if varied else 0,
@@ -68,9 +78,15 @@ def _scores(ranked: Integers, truth: Integers, ranks: Integers | None, weights: 
     return {name: round(float(value), 12) for name, value in scores.items()}
 
 
-def score_rankings(ranked: Integers, labels: Integers, classes: Sequence[str] = ()) -> dict[str, float]:
-    """Score each example's `(N, k)` best classes, best first. Names of ordered grades add the quadratic kappa."""
-    return _scores(ranked, labels, grade_ranks(classes), np.ones(len(labels)))
+def score_rankings(
+    ranked: Integers, labels: Integers, classes: Sequence[str] = (), weights: NDArray[Any] | None = None
+) -> dict[str, float]:
+    """Score each example's `(N, k)` best classes, best first. Each example counts by any `(N,)` weights.
+
+    More than five classes add the top-5 accuracy, and names of ordered grades the quadratic kappa.
+    """
+    weights = np.ones(len(labels)) if weights is None else weights
+    return _scores(_scored_places(ranked, labels, classes), labels, grade_ranks(classes), weights)
 
 
 def score_logits(logits: NDArray[np.floating], labels: Integers, classes: Sequence[str] = ()) -> dict[str, float]:
@@ -79,10 +95,10 @@ def score_logits(logits: NDArray[np.floating], labels: Integers, classes: Sequen
 
 
 def score_intervals(
-    logits: NDArray[np.floating], labels: Integers, classes: Sequence[str], groups: NDArray[Any]
+    ranked: Integers, labels: Integers, classes: Sequence[str], groups: NDArray[Any]
 ) -> dict[str, list[float]]:
-    """Return the 95% percentile interval of each of `score_logits`, by resampling the `(N,)` groups whole."""
-    ranked, ranks, rng = top_classes(logits), grade_ranks(classes), np.random.default_rng(0)
+    """Return the 95% percentile interval of each of `score_rankings`, by resampling the `(N,)` groups whole."""
+    ranked, ranks, rng = _scored_places(ranked, labels, classes), grade_ranks(classes), np.random.default_rng(0)
     names, members = np.unique(groups, return_inverse=True)
     samples = []
     for _ in range(int(np.clip(_RESAMPLED_EXAMPLES / len(labels), _RESAMPLES / 5, _RESAMPLES))):

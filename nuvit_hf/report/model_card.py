@@ -60,6 +60,8 @@ def model_card(
     takes_particles = config.tokens.needs_poses or bool(config.map_layout)
     dataset = about.dataset or (record and record.get("hub_data"))
     scores = about.results or (record["results"] if record and is_classifier else {})
+    if config.num_labels <= 5:  # stored results may hold a top-5, which cannot be wrong
+        scores = {split: {x: row[x] for x in row if x != "top5_accuracy"} for split, row in scores.items()}
     results = [
         EvalResult(
             task_type="image-classification" if is_classifier else "feature-extraction",

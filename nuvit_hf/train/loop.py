@@ -40,12 +40,14 @@ class Task(NamedTuple):
         draw: Makes an epoch's random numbers; see `Steps`.
         transform: From a training batch on the device, its rows of those numbers and the epoch to the model's batch.
         score: `Trainer`'s `compute_metrics`, for the validation split.
+        keep: From a validation batch's logits and labels to what `score` needs of the logits.
     """
 
     loss: Callable[[Any, Batch], torch.Tensor]
     draw: Draw
     transform: Callable[[Batch, NDArray[np.float32], int], Batch]
     score: Callable[[Any], dict[str, float]] | None = None
+    keep: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
 
 
 class _Monitor(TrainerCallback):
@@ -185,6 +187,7 @@ def fit(
             train_dataset=epoch,
             eval_dataset=validation_set,
             compute_metrics=task.score,
+            preprocess_logits_for_metrics=task.keep,
             callbacks=[monitor, Checkpoints()],
             optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),
         )

@@ -7,14 +7,14 @@ from typing import Any, Unpack
 import numpy as np
 
 from nuvit_hf.classify.columns import ColumnChoice
-from nuvit_hf.classify.inference import class_names, classify
+from nuvit_hf.classify.inference import best_answers, class_names, classify
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
 from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions, separate
 from nuvit_hf.io.run_records import TRAINED_ON, read_record
-from nuvit_hf.metrics.classification import score_logits
+from nuvit_hf.metrics.classification import score_rankings
 from nuvit_hf.models.devices import Device
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
@@ -49,8 +49,8 @@ def evaluate(
         device: As for `train`.
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
-        "split", "count", "accuracy", "top5_accuracy", "balanced_accuracy", "macro_f1" and "kappa"; for ordered grades,
-        "quadratic_kappa" too.
+        "split", "count", "accuracy", "balanced_accuracy", "macro_f1" and "kappa". More than five classes add
+        "top5_accuracy", and ordered grades "quadratic_kappa".
     """
     device = choose_device(device)
     if load_config(model).architectures == [NUViTForReconstruction.__name__]:
@@ -69,8 +69,8 @@ def evaluate(
     name, examples = _unseen_split(splits, Path(model))
     examples = examples.relabel(class_names(classifier.config), str(model))
     ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes), device)
-    logits = classify(classifier, processor, examples.source, examples.rows)
-    scores = score_logits(logits, examples.labels, examples.classes)
+    answers = classify(classifier, processor, examples.source, examples.rows, best_answers(classifier.config))
+    scores = score_rankings(answers["label"], examples.labels, examples.classes)
     return {"split": name, "count": len(examples), **scores, **ceiling}
 
 

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
-from scipy.special import expit, softmax
 
-from nuvit_hf.classify.inference import class_names, classify
+from nuvit_hf.classify.inference import best_answers, class_names, classify
 from nuvit_hf.classify.loading import load_unlabelled
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions
@@ -39,14 +38,9 @@ def predict(
         [Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files], **options
     )
     classifier, processor = load_model(model, NUViTForImageClassification, device)
-    classes, problem, answers = class_names(classifier.config), classifier.config.problem_type, []
+    classes, keep, answers = class_names(classifier.config), best_answers(classifier.config, top_k), []
     for source in sources:
         rows = np.arange(len(source))
-        scores = classify(classifier, processor, source, rows)
-        if problem != "regression":
-            exclusive = problem != "multi_label_classification" and len(classes) > 1
-            scores = softmax(scores, axis=1) if exclusive else expit(scores)
-        for name, row in zip(source.names(rows), scores, strict=True):
-            best = np.argsort(-row, kind="stable")[:top_k]
-            answers += [{"file": name, "label": classes[number], "score": float(row[number])} for number in best]
+        for name, best in zip(source.names(rows), classify(classifier, processor, source, rows, keep), strict=True):
+            answers += [{"file": name, "label": classes[number], "score": score} for number, score in best.tolist()]
     return answers

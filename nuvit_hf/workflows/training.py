@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.fitting import ClassifierFitting, Pretrained, resolve_recipe
+from nuvit_hf.classify.inference import Answers
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe, needs_refit
 from nuvit_hf.classify.report import classification_report
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions
 from nuvit_hf.io.run_records import TRAINED_ON, Record
-from nuvit_hf.metrics.classification import FEWEST_GROUPS, score_intervals, score_logits
+from nuvit_hf.metrics.classification import FEWEST_GROUPS, score_intervals, score_rankings
 from nuvit_hf.models.devices import Device
 from nuvit_hf.train.examples import Examples
 from nuvit_hf.train.hardware import enough_memory
@@ -94,18 +94,18 @@ def _with_refit(given: ClassificationRecipe, found: Splits, splits: Splits, data
     return given.over({"data": {"refit": is_ours and needs_refit({name: len(x) for name, x in splits.items()})}})
 
 
-def _intervals(examples: Examples, logits: NDArray[np.float32]) -> Record:
+def _intervals(examples: Examples, answers: Answers) -> Record:
     """Resample the groups if there are enough of them, and otherwise the examples."""
     count = None if examples.groups is None else len(np.unique(examples.groups))
     groups = np.arange(len(examples)) if examples.groups is None or (count or 0) < FEWEST_GROUPS else examples.groups
-    return {"groups": count, "scores": score_intervals(logits, examples.labels, examples.classes, groups)}
+    return {"groups": count, "scores": score_intervals(answers["label"], examples.labels, examples.classes, groups)}
 
 
 def _run(fitting: ClassifierFitting, recipe: ClassificationRecipe, out: Path, record: Record) -> Record:
     """Train, finish the run folder and return its scores. Only the main process gets them."""
     model, processor, splits, trained_on = fitting.model, fitting.processor, fitting.splits, ["train"]
     logger.info("Model: %s trained parameters on %s", f"{model.num_parameters(only_trainable=True):,}", model.device)
-    history, logits = fitting.fit(trained_on, recipe, out), {"validation": fitting.logits("validation")}
+    history, answers = fitting.fit(trained_on, recipe, out), {"validation": fitting.answers("validation")}
     if recipe.data.refit:
         logger.info("Training further, with the validation split added")
         trained_on, shorter = ["train", "validation"], {"epochs": recipe.training.epochs / 2}
@@ -113,13 +113,15 @@ def _run(fitting: ClassifierFitting, recipe: ClassificationRecipe, out: Path, re
         history = _continued(history, fitting.fit(trained_on, again, out / CHECKPOINTS / "refit"))
 
     if "test" in splits:
-        logits["test"] = fitting.logits("test")
+        answers["test"] = fitting.answers("test")
     if not go_on_alone():
         return {}
-    record["results"] = {name: score_logits(x, splits[name].labels, splits[name].classes) for name, x in logits.items()}
-    record["intervals"] = {name: _intervals(splits[name], x) for name, x in logits.items()}
+    record["results"] = {
+        name: score_rankings(x["label"], splits[name].labels, splits[name].classes) for name, x in answers.items()
+    }
+    record["intervals"] = {name: _intervals(splits[name], x) for name, x in answers.items()}
     record["history"] = history
-    report = classification_report(out.resolve().name, record, splits["validation"], logits["validation"], processor)
+    report = classification_report(out.resolve().name, record, splits["validation"], answers["validation"], processor)
     with finishing(out, record, recipe, model, processor) as folder:
         np.save(folder / TRAINED_ON, np.concatenate([splits[name].keys for name in trained_on]))
         (folder / "report.html").write_text(report, encoding="utf-8")

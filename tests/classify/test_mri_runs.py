@@ -223,7 +223,6 @@ def test_scores_agree_with_scikit_learn(seed):
     assert score_logits(logits, labels, ("2", "4", "1", "3")) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(labels, answers),
-            "top5_accuracy": 1,
             "balanced_accuracy": metrics.recall_score(labels, answers, labels=present, average="macro"),
             "macro_f1": metrics.f1_score(labels, answers, labels=present, average="macro"),
             "kappa": metrics.cohen_kappa_score(labels, answers),
@@ -235,9 +234,9 @@ def test_scores_agree_with_scikit_learn(seed):
 def test_intervals_are_binomial_over_subjects_however_many_scans_each_has():
     subjects = np.arange(100).repeat(10)
     labels = subjects % 2
-    logits = np.eye(2)[np.where(subjects < 80, labels, 1 - labels)]
+    ranked = np.where(subjects < 80, labels, 1 - labels)[:, None]
     half_width = 1.96 * np.sqrt(0.8 * 0.2 / 100)
-    interval = score_intervals(logits, labels, "ab", subjects)["accuracy"]
+    interval = score_intervals(ranked, labels, "ab", subjects)["accuracy"]
     assert interval == pytest.approx([0.8 - half_width, 0.8 + half_width], abs=0.012)
 
 

@@ -40,7 +40,9 @@ def contents(folder):
 @pytest.mark.parametrize("name", RUNS)
 def test_every_command_gives_the_stored_answers_and_changes_nothing(name, tmp_path):
     before = contents("runs")
-    assert_same(answers(name, tmp_path), json.loads(Path("answers.json").read_text())[name])
+    stored = json.loads(Path("answers.json").read_text())[name]
+    assert stored["evaluate"].pop("top5_accuracy", 1) == 1  # of two classes, for which it is not shown any more
+    assert_same(answers(name, tmp_path), stored)
     assert repeat(name, f"runs/{name}") == json.loads(Path(f"runs/{name}/run.json").read_text())["results"]
     assert contents("runs") == before
 
