@@ -1,11 +1,12 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 # Compiling only the modules that get imported takes a fraction of the time, as long as Python may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint browser oracles
+.PHONY: install demo test lint browser oracles gpu-wheels gpu-check
 
 install: .venv/.base
 
@@ -33,6 +34,19 @@ oracles: browser
 	@command -v relion_reconstruct >/dev/null && command -v bart >/dev/null && command -v ismrmrd_recon_cartesian_2d >/dev/null \
 	|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq --no-install-recommends relion bart ismrmrd-tools >/dev/null; } \
 	|| echo "Some tests need other programs. On Debian: sudo apt install --no-install-recommends relion bart ismrmrd-tools"
+
+# For a GPU machine with no internet: fetch the wheels here, copy the checkout with .whl/, and run gpu-check there.
+gpu-wheels: .venv/.all
+	rm -rf .whl
+	$(BIN)/python -m pip freeze --exclude-editable | $(BIN)/python -m pip download --quiet --no-deps --dest .whl \
+		--requirement benchmarks/gpu_wheels.txt --constraint /dev/stdin --only-binary=:all: --python-version $(GPU_PYTHON) \
+		$(foreach glibc,2_28 2_27 2_17,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64
+	du -sh .whl
+
+# Uses .venv if there is one, and otherwise the machine's own Python with those wheels.
+gpu-check:
+	test -x $(BIN)/python || $(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/site .whl/*.whl
+	PYTHONPATH=.:build/site $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -8,7 +8,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from nuvit_hf.models.devices import Device
 from nuvit_hf.train.hardware import describe_hardware
+
+RESULTS = Path(__file__).parent / "results"
 
 # A process inherits the peak memory of the one that starts it, so a small one does that.
 _LAUNCHER = """
@@ -38,13 +41,20 @@ def run_measured(command: Sequence[object]) -> dict[str, float]:
     return {"seconds": time.perf_counter() - start, "cpu_seconds": cpu_seconds, "peak_gb": peak_kib * 1024 / 1e9}
 
 
-def write_results(name: str, rows: Sequence[Mapping[str, object]], update: bool = False) -> None:
-    """Print the rows and write them to `results/NAME.csv`, with the hardware that they were measured on.
+def write_results(
+    name: str,
+    rows: Sequence[Mapping[str, object]],
+    update: bool = False,
+    device: Device = "cpu",
+    folder: Path = RESULTS,
+) -> None:
+    """Print the rows and write them to `NAME.csv`, with the hardware that they were measured on.
 
     With `update`, the file keeps those of its rows whose first cell is not among the new ones'.
     """
-    hardware = describe_hardware()
-    path, first = Path(__file__).parent / "results" / f"{name}.csv", next(iter(rows[0]))
+    hardware = describe_hardware(device)
+    folder.mkdir(parents=True, exist_ok=True)
+    path, first = folder / f"{name}.csv", next(iter(rows[0]))
     old = list(csv.DictReader(path.read_text().splitlines())) if update and path.exists() else []
     replaced = {str(row[first]) for row in rows}
     with path.open("w", newline="") as file:

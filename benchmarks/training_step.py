@@ -1,6 +1,7 @@
 """A NUViT-S training step, processor included, beside transformers' ViT of the same width, depth and token count."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,15 +14,30 @@ from nuvit_hf import NUViTConfig, NUViTForImageClassification, NUViTImageProcess
 BATCH = 16
 
 
-def make_step(model: PreTrainedModel, inputs: Callable[[], dict]) -> Callable[[], None]:
-    optimizer, labels = torch.optim.AdamW(model.train().parameters(), fused=True), torch.arange(BATCH) % 10
+def make_steps(
+    batch: int, device: torch.device, dtype: torch.dtype = torch.float32
+) -> tuple[dict[str, PreTrainedModel], dict[str, Callable[[], None]]]:
+    """Return the two models, and for each a function that takes one step."""
+    config, labels = NUViTConfig(num_labels=10), torch.arange(batch, device=device) % 10
+    shared = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "num_channels")
+    # 128 patches and CLS, as in NUViT-S. The ViT gets ready tensors, with no processor to pay for.
+    vit_config = ViTConfig(**{name: getattr(config, name) for name in shared}, image_size=(128, 256), num_labels=10)
+    processor = NUViTImageProcessor.from_config(config)
+    pictures = list(np.random.default_rng(0).integers(0, 256, (batch, 128, 128), np.uint8))
+    tensors = {"pixel_values": torch.randn(batch, 1, 128, 256, device=device)}
+    models = {"vit": ViTForImageClassification(vit_config), "nuvit": NUViTForImageClassification(config)}
+    inputs = {"vit": lambda: tensors, "nuvit": lambda: processor(pictures, return_tensors="pt", device=device)}
+    optimizers = {name: torch.optim.AdamW(x.to(device).train().parameters(), fused=True) for name, x in models.items()}
 
-    def step() -> None:
-        model(**inputs(), labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    def step(name: str) -> None:
+        batch = inputs[name]()
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            loss = models[name](**batch, labels=labels).loss
+        loss.backward()
+        optimizers[name].step()
+        optimizers[name].zero_grad()
 
-    return step
+    return models, {name: partial(step, name) for name in models}
 
 
 def peak_megabytes(model: PreTrainedModel, step: Callable[[], None]) -> float:
@@ -34,18 +50,7 @@ def peak_megabytes(model: PreTrainedModel, step: Callable[[], None]) -> float:
 
 
 if __name__ == "__main__":
-    config = NUViTConfig(num_labels=10)
-    shared = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "num_channels")
-    # 128 patches and CLS, as in NUViT-S. The ViT gets ready tensors, with no processor to pay for.
-    vit_config = ViTConfig(**{name: getattr(config, name) for name in shared}, image_size=(128, 256), num_labels=10)
-    processor = NUViTImageProcessor.from_config(config)
-    pictures = list(np.random.default_rng(0).integers(0, 256, (BATCH, 128, 128), np.uint8))
-    tensors = {"pixel_values": torch.randn(BATCH, 1, 128, 256)}
-    models = {"vit": ViTForImageClassification(vit_config), "nuvit": NUViTForImageClassification(config)}
-    steps = {
-        "vit": make_step(models["vit"], lambda: tensors),
-        "nuvit": make_step(models["nuvit"], lambda: processor(pictures, return_tensors="pt")),
-    }
+    models, steps = make_steps(BATCH, torch.device("cpu"))
     seconds = median_seconds(steps, rounds=4)
     memory = {name: peak_megabytes(models[name], step) for name, step in steps.items()}
     rows = [
