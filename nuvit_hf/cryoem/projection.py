@@ -7,12 +7,13 @@ import torch
 
 from nuvit_hf.cryoem.masks import diameter
 from nuvit_hf.models.particle_batch import ParticleBatch
-from nuvit_hf.models.particle_slicing import GPU_POINTS, Stencil, even_size, to_table
+from nuvit_hf.models.particle_slicing import GPU_POINTS, Stencil, even_size, table_rows, to_table
 from nuvit_hf.models.particle_volumes import CONTRAST_DEVIATION, FourierVolumes
 
 _TURN_DEVIATION = math.radians(2)
 _SHIFT_DEVIATION_ANGSTROM = 1.5
 _CPU_POINTS = 2**16
+_VOLUMES_AT_ONCE = 4  # transforming more at once takes several times the memory, and longer
 _OVERSAMPLING = 1.7  # of the mask's diameter, which is itself generous
 
 
@@ -78,7 +79,10 @@ class Projector:
 
     def __init__(self, volumes: torch.Tensor, grid_size: int) -> None:
         self.box_size, self.grid_size = volumes.shape[-1], grid_size
-        self.table = to_table(volumes, grid_size)
+        self.table = volumes.new_empty(table_rows(grid_size), 2, len(volumes))
+        for start in range(0, len(volumes), _VOLUMES_AT_ONCE):
+            some = slice(start, start + _VOLUMES_AT_ONCE)
+            self.table[..., some] = to_table(volumes[some], grid_size)
 
     def __call__(self, batch: ParticleBatch) -> torch.Tensor:
         """Return `(B, P, 2, K)`, to compare with `batch.spectra`."""
