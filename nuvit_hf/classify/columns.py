@@ -7,6 +7,8 @@ from typing import NamedTuple
 from nuvit_hf.io.errors import InputError, abbreviate
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category", "diagnosis", "grade")
+FOLD_COLUMN = "fold"
+SPLIT_COLUMNS = ("split", "partition")
 PERSON_COLUMNS = tuple(
     name + end for name in ("subject", "patient", "participant") for end in ("", "_id", "_no", "_number")
 )
@@ -20,6 +22,11 @@ def first_column(available: Iterable[str], names: Iterable[str | None]) -> str |
     """Return the first of `names` that a table has, as it spells it. Letter case and word breaks do not matter."""
     spellings = {_key(name): name for name in available}
     return next(filter(None, (spellings.get(_key(name)) for name in names if name)), None)
+
+
+def is_named_as_label(name: str) -> bool:
+    """Tell whether a column's name, such as fine_label or class_name, says that it holds classes of some kind."""
+    return bool(set(re.findall("[a-z]+", name.lower())) & {*LABEL_COLUMNS, "subclass", "subtype", "species"})
 
 
 class ColumnChoice(NamedTuple):
@@ -36,7 +43,11 @@ class ColumnChoice(NamedTuple):
     @property
     def is_ungrouped(self) -> bool:
         """Whether the user has said that the rows are independent."""
-        return (self.group or self.usual_group) == "none"
+        return (self.group or self.usual_group or "").lower() == "none"
+
+    def names_groups(self, available: Iterable[str]) -> bool:
+        """Tell whether the user has said how the rows of a table with these columns are grouped."""
+        return self.is_ungrouped or first_column(available, [self.group, self.usual_group]) is not None
 
     def find(self, available: Sequence[str], common_labels: Iterable[str], origin: str) -> tuple[str, str | None]:
         """Return the label column and any group column, as the table spells them."""
@@ -46,7 +57,9 @@ class ColumnChoice(NamedTuple):
             raise InputError(f"{origin} has no column {self.label or 'of labels'}. {listing} Use --label-column.")
         if self.is_ungrouped:
             return label, None
-        group = first_column(available, [self.group] if self.group else [self.usual_group, *PERSON_COLUMNS, "fold"])
+        group = first_column(
+            available, [self.group] if self.group else [self.usual_group, *PERSON_COLUMNS, FOLD_COLUMN]
+        )
         if self.group and group is None:
             raise InputError(f"{origin} has no column {self.group}. {listing} Name one of them with --group-by.")
         return label, None if group == label else group

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nuvit_hf.classify.columns import LABEL_COLUMNS, PERSON_COLUMNS, ColumnChoice, first_column
+from nuvit_hf.classify.columns import LABEL_COLUMNS, PERSON_COLUMNS, SPLIT_COLUMNS, ColumnChoice, first_column
+from nuvit_hf.classify.groups import with_found_groups
 from nuvit_hf.classify.sources import Entry, FileSource
-from nuvit_hf.classify.subjects import find_subjects
+from nuvit_hf.classify.subjects import find_subjects, subjects_origin
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.kspace import KSpaceOptions
-from nuvit_hf.io.tables import PATH_COLUMNS, canonical_number
-from nuvit_hf.train.examples import Examples, encode_labels
+from nuvit_hf.io.tables import PATH_COLUMNS
+from nuvit_hf.train.examples import Examples, encode_labels, label_spelling
 from nuvit_hf.train.splits import Splits, split_named
 
 _BLANKS = r"|n/?a|nan|inf|null|\?|#n/a|#[a-z/0]+[!?]"  # with a spreadsheet's errors, such as #REF!
@@ -46,13 +47,13 @@ def _filled(cells: pd.Series, origin: Path) -> pd.Series:
     """Return a column with each value in its commonest spelling, whatever its letter case or decimal mark."""
     if (blank := cells.str.fullmatch(f"(?:{_BLANKS})", case=False) | ((cells == "-") & ~(cells == "+").any())).any():
         raise InputError(f"{origin}, row {blank.idxmax()}: {cells.name} is blank. Fill it in, or drop the row.")
-    values = cells.str.normalize("NFKC").str.split().str.join(" ").map(canonical_number)
+    values = cells.str.normalize("NFKC").str.split().str.join(" ").map(label_spelling)
     spellings = {name.casefold(): name for name, _ in reversed(Counter(values).most_common())}
     return values.str.casefold().map(spellings)
 
 
 def _split_of_rows(table: pd.DataFrame, origin: Path) -> pd.Series:
-    if (column := first_column(table.columns, ["split", "partition"])) is None:
+    if (column := first_column(table.columns, SPLIT_COLUMNS)) is None:
         return pd.Series("train", table.index, name="split")
     splits = _filled(table[column], origin).map(split_named)
     if splits.isna().any():
@@ -71,18 +72,24 @@ def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, op
     source = FileSource(table_entries(table, origin, options))
     paths = [entry.path.absolute() for entry in source.entries]
     _refuse_spanning("file", [path.resolve() for path in paths], splits, origin)
-    groups = None
+    groups, grouped_by = None, tuple[str, ...]()
     if not columns.is_ungrouped:
         person = first_column(table.columns.drop(label_column), PERSON_COLUMNS)
         groups = _filled(table[person], origin).to_numpy(str) if person else find_subjects(paths, source.has_mri)
+        grouped_by = (person,) if person else subjects_origin(groups)
         _refuse_spanning("subject", groups, splits, origin)
         if group_column not in (None, person):
             chosen = _filled(table[group_column], origin)
             _refuse_spanning("subject", groups, chosen, origin)
-            groups = chosen.to_numpy(str)
+            groups, grouped_by = chosen.to_numpy(str), (str(group_column),)
             _refuse_spanning(str(group_column), groups, splits, origin)
-    examples = Examples(source, np.arange(len(table)), labels, classes, groups)
-    return {name: examples.select((splits == name).to_numpy()) for name in splits.unique()}
+    examples = Examples(source, np.arange(len(table)), labels, classes, groups, grouped_by)
+    found = {name: examples.select((splits == name).to_numpy()) for name in splits.unique()}
+    if columns.names_groups(table.columns):
+        return found
+    known = [PATH_COLUMNS, SPLIT_COLUMNS, [label_column], *([name] for name in KSpaceOptions.__annotations__)]
+    others = table.drop(columns=list({first_column(table.columns, names) for names in known} - {None}))
+    return with_found_groups(found, {name: others[splits == name] for name in found})
 
 
 def _refuse_spanning(kind: str, members: Iterable[object] | None, parts: pd.Series, origin: Path) -> None:

@@ -93,7 +93,8 @@ def resolve_recipe(
     survey = examples.source.survey(examples.rows)
     survey = survey._replace(num_slices=min(survey.num_slices, given.data.num_slices))
     chosen = start.settings(given.model) if start else given.model
-    defaults = classification_defaults(survey, len(examples), device, chosen)
+    epochs = given.training.epochs if "training.epochs" in given.said() else None
+    defaults = classification_defaults(survey, len(examples), device, chosen, epochs)
     recipe = given.over(for_fine_tuning(defaults, chosen) if start else defaults)
     config = classifier_config(recipe, examples.classes, origin)
     given.refuse_ignored(config, survey, origin)
@@ -191,18 +192,23 @@ class ClassifierFitting:
         self.decoded |= {name: BatchedArrays(arrays, own) for name, own in zip(names, places, strict=True)}
 
     def fit(
-        self, names: Sequence[str], recipe: ClassificationRecipe, folder: Path, watched: int | None = None
+        self,
+        names: Sequence[str],
+        recipe: ClassificationRecipe,
+        folder: Path,
+        watched: int | NDArray[np.bool_] | None = None,
     ) -> History:
         """Train on these splits of one source, with checkpoints in `folder`.
 
-        The log scores the first `watched` examples of the validation split.
+        The log scores the `watched` examples of the validation split: the first so many, or those under a mask.
         """
         arrays, rows = self.decoded[names[0]].arrays, np.concatenate([self.decoded[name].rows for name in names])
         black = -self.processor.image_mean[0] / self.processor.image_std[0]
         task = classification_task(
             recipe, arrays["labels"][rows], self.splits["train"].classes, black, self.model.device
         )
-        validation = BatchedArrays(self.decoded["validation"].arrays, self.decoded["validation"].rows[:watched])
+        places = watched if isinstance(watched, np.ndarray) else slice(watched)
+        validation = BatchedArrays(self.decoded["validation"].arrays, self.decoded["validation"].rows[places])
         return fit(self.model, task, BatchedArrays(arrays, rows), validation, recipe, folder)
 
     def answers(self, name: str) -> Answers:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nuvit_hf.classify.sources import Entry, FileSource
-from nuvit_hf.classify.subjects import find_subjects
+from nuvit_hf.classify.subjects import find_subjects, subjects_origin
 from nuvit_hf.io.errors import InputError, abbreviate
 from nuvit_hf.io.files import natural_order
 from nuvit_hf.io.images import IMAGE_SUFFIXES
@@ -22,7 +22,7 @@ from nuvit_hf.io.run_records import RUN_RECORD
 from nuvit_hf.io.scans import read_patient
 from nuvit_hf.io.scans.dicom_frames import is_dicom
 from nuvit_hf.train.examples import Examples, encode_labels
-from nuvit_hf.train.splits import Splits, split_named
+from nuvit_hf.train.splits import Splits, refuse_splits_as_classes, split_named
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _PICTURE_SUFFIXES = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != ".npy")
@@ -102,15 +102,24 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_dir() and _is_data_folder(path))
 
 
-def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions) -> Examples | None:
+def _is_for_runs(folder: Path, out: Path | None) -> bool:
+    """Tell whether a folder holds runs, or is about to."""
+    return bool(out and out.resolve().is_relative_to(folder.resolve())) or any(folder.rglob(RUN_RECORD))
+
+
+def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions, out: Path | None) -> Examples | None:
     found = {path: kinds_of_items(path, options) for path in subfolders(folder)}
     unwanted = companion_kinds(kind for items in found.values() for kind in items.values())
     if all(set(items.values()) - unwanted - {"image"} for items in found.values() if items):
         unwanted.add("image")  # where every class has MRI data, pictures are its previews
     files = {path: without_kinds(items, unwanted) for path, items in found.items()}
     for path in files:
-        if not files[path] and not allow_empty:
-            raise InputError(f"The class folder {path} holds no {KINDS_OF_ITEM}. Add some, or remove it.")
+        if not (files[path] or allow_empty or _is_for_runs(path, out)):
+            raise InputError(
+                f"The class folder {path} holds no {KINDS_OF_ITEM}. "
+                f"Add some or, if it is no class, move it out of {folder}."
+            )
+    refuse_splits_as_classes([path.name for path in files if files[path]], folder)
     paths = [path for members in files.values() for path in members]
     if not paths:
         return None
@@ -126,11 +135,15 @@ def _with_subjects(splits: Splits) -> Splits:
     subjects = find_subjects(paths, any(source.has_mri for source in sources))
     if subjects is None:
         return splits
+    grouped_by = subjects_origin(subjects)
     parts = np.split(subjects, np.cumsum([len(source) for source in sources])[:-1])
-    return {name: replace(splits[name], groups=part) for name, part in zip(splits, parts, strict=True)}
+    return {
+        name: replace(splits[name], groups=part, grouped_by=grouped_by)
+        for name, part in zip(splits, parts, strict=True)
+    }
 
 
-def read_class_folders(folder: Path, is_ungrouped: bool, options: KSpaceOptions) -> Splits:
+def read_class_folders(folder: Path, is_ungrouped: bool, options: KSpaceOptions, out: Path | None = None) -> Splits:
     """Read `folder/CLASS/...` or `folder/SPLIT/CLASS/...`. A test folder without classes is left out."""
     named = [(split, path) for path in subfolders(folder) if (split := split_named(path.name))]
     # Without folders below them, names such as "train" and "test_tube" are classes.
@@ -141,7 +154,7 @@ def read_class_folders(folder: Path, is_ungrouped: bool, options: KSpaceOptions)
     if folders and (others := [path.name for path in subfolders(folder) if path not in folders.values()]):
         logger.warning("Leaving out the folders that are no labelled split: %s", abbreviate(others))
     folders = folders or {"train": folder}
-    splits = {split: _read_classes(path, split != "train", options) for split, path in folders.items()}
+    splits = {split: _read_classes(path, split != "train", options, out) for split, path in folders.items()}
     if not any(splits.values()):
         raise InputError(
             f"{folder} holds no parquet files and no class folders. Put each class's images in a folder named after "

@@ -1,24 +1,40 @@
-"""Image data sets in the Hub's layout: by name, or as local parquet files."""
+"""Image data sets in the Hub's layout: by name, or as local parquet, zip or metadata files."""
 
+import glob
 import logging
+import os
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from nuvit_hf.classify.columns import LABEL_COLUMNS, ColumnChoice
+from nuvit_hf.classify.columns import LABEL_COLUMNS, SPLIT_COLUMNS, ColumnChoice, first_column
+from nuvit_hf.classify.groups import with_found_groups
 from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.io.errors import InputError, abbreviate, first_line
+from nuvit_hf.io.files import first_bytes, natural_order, reading
 from nuvit_hf.io.images import Picture, decode_image, read_image
-from nuvit_hf.train.examples import Examples, content_key, encode_labels
+from nuvit_hf.train.examples import Examples, content_key, encode_labels, label_spelling
 from nuvit_hf.train.rows import Rows
-from nuvit_hf.train.splits import Splits, split_named
+from nuvit_hf.train.splits import Splits, refuse_splits_as_classes, split_named
+
+_IN_ARCHIVE = "zip://"  # `datasets` writes zip://MEMBER::ARCHIVE
 
 logger = logging.getLogger(__name__)
+
+
+def _in_archive(address: str) -> tuple[str, str]:
+    """Return the member and the archive."""
+    member, _, archive = address.removeprefix(_IN_ARCHIVE).partition("::")
+    return member, archive
 
 
 class TableImages(ImageSource):
@@ -27,6 +43,7 @@ class TableImages(ImageSource):
     def __init__(self, table: datasets.Dataset, column: str, origin: str) -> None:
         self._cells = table.select_columns(column).with_format("arrow")
         self._origin = origin
+        self._archives: dict[str, zipfile.ZipFile] = {}
 
     def __len__(self) -> int:
         return len(self._cells)
@@ -37,7 +54,17 @@ class TableImages(ImageSource):
             chunk = rows[start : start + self.chunk_rows].tolist()
             for row, cell in zip(chunk, self._cells[chunk].column(0).to_pylist(), strict=True):
                 data = cell["bytes"] if cell else b""
+                if data is None and cell["path"].startswith(_IN_ARCHIVE):
+                    data = self._unzip(cell["path"])
                 yield cell["path"] if data is None else f"{self._origin}, row {row}", data
+
+    def _unzip(self, address: str) -> bytes:
+        """Read a member of an archive on this machine, which is opened only once."""
+        member, archive = _in_archive(address)
+        with reading(Path(archive), "a zip file"):
+            if archive not in self._archives:
+                self._archives[archive] = zipfile.ZipFile(archive)
+            return self._archives[archive].read(member)
 
     def names(self, rows: Iterable[int]) -> list[str]:
         return [name for name, _ in self._fetch(np.fromiter(rows, np.int64))]
@@ -51,70 +78,230 @@ class TableImages(ImageSource):
         return np.fromiter(map(content_key, contents), np.uint64)
 
 
-def read_hub(name: str, columns: ColumnChoice) -> Splits:
-    """Download a data set from the Hugging Face Hub, or take it from the cache."""
+def read_hub(name: str, config: str | None, columns: ColumnChoice) -> Splits:
+    """Download a data set from the Hugging Face Hub, take it from the cache, or read it from a folder with its card."""
     try:
-        tables = datasets.load_dataset(name)
+        tables = _load(name, *filter(None, [config]))
     except Exception as error:  # the Hub client's errors share no base class
+        if isinstance(error, ValueError) and "config" in str(error).lower():
+            _ask_for_config(name, config)
+        cause = first_line(error.__cause__ or error)
+        if Path(name).is_dir():
+            raise InputError(
+                f"{name} cannot be read as its README.md describes it ({cause}). "
+                "Download it again, or give the folder that holds the files."
+            ) from error
         raise InputError(
-            f"{name} is no file or folder here, and could not be loaded from the Hub ({first_line(error)}). "
+            f"{name} is no file or folder here, and could not be loaded from the Hub ({cause}). "
             "Check the name and your connection."
         ) from error
-    named = {split_named(split): tables[split] for split in sorted(tables, key=len, reverse=True)}  # plain names win
-    return _label({split: table for split, table in named.items() if split}, name, columns)
+    return _label(_joined_parts(tables, name), name, columns)
+
+
+def _load(*name: str) -> datasets.DatasetDict:
+    try:
+        return datasets.load_dataset(*name)
+    except datasets.exceptions.DatasetGenerationError as error:
+        if "class label" not in str(error.__cause__):
+            raise
+        # `datasets` 5.2 fails on class folders in a zip file, so `_joined_parts` reads their names.
+        return datasets.load_dataset(*name, drop_labels=True)
+
+
+def _joined_parts(tables: datasets.DatasetDict, origin: str) -> dict[str, list[datasets.Dataset]]:
+    """Sort a data set's own splits into ours. Zipped images get their classes and splits from their folders."""
+    parts = {}
+    for name in sorted(tables, key=natural_order):
+        parts[name] = table = tables[name]
+        if table.column_names != ["image"] or not isinstance(table.features["image"], datasets.Image):
+            continue
+        paths = table.with_format("arrow")["image"].flatten()[1].to_pylist()
+        if all(path and path.startswith(_IN_ARCHIVE) for path in paths):
+            folders = [PurePosixPath(_in_archive(path)[0]).parent for path in paths]
+            refuse_splits_as_classes({folder.name for folder in folders}, origin)
+            table = parts.pop(name).add_column("label", [folder.name for folder in folders])
+            own = np.array([split_named(folder.parent.name) or name for folder in folders])
+            parts |= {f"{name}/{x}": table.select(np.flatnonzero(own == x)) for x in np.unique(own)}
+    return {split: [parts[x] for x in names] for split, names in _by_split({x: x for x in parts}).items()}
+
+
+def _ask_for_config(name: str, config: str | None) -> None:
+    try:
+        configs = datasets.get_dataset_config_names(name)
+    except Exception:  # the first error says more
+        return
+    if config not in configs and (config or len(configs) > 1):
+        problem = f"no config {config}, only" if config else "several configs:"
+        raise InputError(f"{name} has {problem} {abbreviate(configs, 40)}. Choose one, as in {name}:{configs[0]}")
+
+
+def read_download(folder: Path, columns: ColumnChoice) -> Splits | None:
+    """Read a folder whose card lists configs. Return None if the files that the card names are not there."""
+    try:
+        return read_hub(str(folder.absolute()), None, columns)
+    except InputError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            return None
+        raise
+
+
+def _by_split(parts: dict[str, Any]) -> dict[str, list[Any]]:
+    """Sort parts by a word such as "test" in their names. Those with none are for training, if no other is."""
+    by_split: dict[str | None, list[Any]] = defaultdict(list)
+    for name, part in parts.items():
+        by_split[split_named(name)].append(part)
+    if (unnamed := by_split.pop(None, [])) and by_split.setdefault("train", unnamed) is not unnamed:
+        logger.warning("Leaving out what names no split: %s", abbreviate(map(str, unnamed)))
+    return {split: members for split, members in by_split.items() if split}
+
+
+def _files_by_split(root: Path, files: list[Path]) -> dict[str, list[str]]:
+    return _by_split({str(path.relative_to(root)): str(path.absolute()) for path in files})
+
+
+@contextmanager
+def _loading(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, zipfile.BadZipFile, datasets.exceptions.DatasetGenerationError) as error:
+        raise InputError(
+            f"{what} cannot be read as one table ({first_line(error.__cause__ or error)}). {fix}"
+        ) from error
 
 
 def read_parquet(root: Path, files: list[Path], columns: ColumnChoice) -> Splits:
     """Read parquet files. A word such as "test" in a file's path below `root` gives its split."""
-    by_split: dict[str | None, list[str]] = defaultdict(list)
+    folders: dict[str, Path] = {}
     for path in files:
         try:
             pyarrow.parquet.read_metadata(path)
         except (OSError, pyarrow.ArrowException) as error:
             raise InputError(f"{path} cannot be read as parquet ({error}). Download or write it again.") from error
-        by_split[split_named(str(path.relative_to(root)))].append(str(path))
-    if (unnamed := by_split.pop(None, [])) and by_split.setdefault("train", unnamed) is not unnamed:
-        logger.warning("Leaving out the files that name no split: %s", abbreviate(unnamed))
-    try:
-        tables = {split: datasets.Dataset.from_parquet(paths) for split, paths in by_split.items() if split}
-    except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
-        raise InputError(
-            f"The parquet files in {root} cannot be read as one table ({first_line(error.__cause__ or error)}). "
-            "Keep only files with rows and the same columns there."
-        ) from error
+        # A config's folder holds files named after splits, or folders that are. Partitions are named key=value.
+        top, *rest = path.relative_to(root).parts
+        split = None if split_named(top) or "=" in top else split_named("/".join(rest))
+        if split and (other := folders.setdefault(split, root / top)) != root / top:
+            raise InputError(f"{other} and {root / top} each hold a {split} split, as configs do. Give one of them.")
+    with _loading(f"The parquet files in {root}", "Give a folder whose files all have rows and the same columns."):
+        tables = {split: [datasets.Dataset.from_parquet(x)] for split, x in _files_by_split(root, files).items()}
     return _label(tables, str(root), columns)
 
 
-def _label(tables: dict[str, datasets.Dataset], data: str, columns: ColumnChoice) -> Splits:
-    splits = {split: _examples(table, f"{data} ({split})", columns) for split, table in tables.items()}
-    if not any(splits.values()):
-        raise InputError(f"{data} has no labelled train, validation or test split. Check its splits and labels.")
-    return {split: examples for split, examples in splits.items() if examples}
+def read_archives(root: Path, files: list[Path], columns: ColumnChoice) -> Splits:
+    """Read zip files of images, with class folders or a metadata file inside."""
+    with _loading(f"The zip files in {root}", "Unpack them."):
+        tables = datasets.load_dataset("imagefolder", data_files=_files_by_split(root, files), drop_labels=True)
+    return _label(_joined_parts(tables, str(root)), str(root), columns)
 
 
-def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Examples | None:
-    """Return None for a split whose labels are all withheld."""
-    listing = f"Its columns are {abbreviate(table.column_names)}."
-    struct_fields = [field for field in table.data.schema if pyarrow.types.is_struct(field.type)]
-    images = [field.name for field in struct_fields if {"bytes", "path"} <= set(field.type.names)]
-    if not images:
-        raise InputError(f"{origin} has no column of images. {listing} Cast one to datasets.Image().")
-    class_labels = [name for name, feature in table.features.items() if isinstance(feature, datasets.ClassLabel)]
-    column, group_column = columns.find(table.column_names, [*LABEL_COLUMNS, *class_labels], origin)
+def read_metadata(root: Path, files: list[Path], columns: ColumnChoice) -> Splits | None:
+    """Read the images that metadata files list. Return None if none of them has both file names and labels."""
+    tables: dict[str, list[datasets.Dataset]] = defaultdict(list)
+    for split, paths in _files_by_split(root, files).items():
+        for path in map(Path, paths):
+            table = _metadata_table(path)
+            if table and first_column(table.column_names, [columns.label, columns.usual_label, *LABEL_COLUMNS]):
+                own = _listed_splits(table, root) if path.parent == root.absolute() else None
+                for name in [split] if own is None else np.unique(own).tolist():
+                    tables[name].append(table if own is None else table.select(np.flatnonzero(own == name)))
+    return _label(tables, str(root), columns, is_text=files[0].suffix == ".csv") if tables else None
 
+
+def _metadata_table(path: Path) -> datasets.Dataset | None:
+    """Return None for a file that is not in the layout of `datasets`."""
+    with _loading(str(path), "Save it in UTF-8, with file names relative to it. A CSV file needs commas."):
+        start = first_bytes(path, 2**16)
+        if b"file_name" not in (
+            str(pyarrow.parquet.read_schema(path)).encode() if path.suffix == ".parquet" else start
+        ):
+            return None
+        features = None
+        if path.suffix == ".csv":  # as text, since pandas would read the labels 1.1 and 1.10 as one number
+            names = [name for name in pd.read_csv(path, nrows=0).columns if name != "file_name"]
+            if not any(name.endswith("_file_name") for name in names):
+                features = datasets.Features(dict.fromkeys(names, datasets.Value("string")), image=datasets.Image())
+        return datasets.load_dataset(
+            "imagefolder", data_files=[glob.escape(str(path))], features=features, split="train"
+        )
+
+
+def _listed_splits(table: datasets.Dataset, root: Path) -> NDArray[np.str_] | None:
+    """Return each row's split, if one metadata file names them all: in a column, or by its files' top folders."""
     cells = table.with_format("arrow")
-    values, source = cells[column].to_pandas(), TableImages(table, images[0], origin)
+    if column := first_column(table.column_names, SPLIT_COLUMNS):
+        names = cells[column].to_pylist()
+    else:
+        paths = (cell["path"] if cell else "" for cell in cells[_image_column(table, str(root))].to_pylist())
+        names = [next(iter(Path(os.path.relpath(path or root, root)).parent.parts), "") for path in paths]
+    splits = {name: split_named(str(name)) for name in set(names)}
+    return None if None in splits.values() else np.array([splits[name] for name in names])
+
+
+def _label(parts: dict[str, list[datasets.Dataset]], data: str, columns: ColumnChoice, is_text: bool = False) -> Splits:
+    """Join each split's tables, less those whose labels are withheld. `is_text` is for cells that people typed."""
+    splits, others = {}, {}
+    for split, tables in parts.items():
+        origin = f"{data} ({split})"
+        if len(tables) > 1:
+            tables = [table for table in tables if _examples(table, origin, columns, is_text)]
+            with _loading(f"The parts of {origin}", "Give them the same columns."):
+                tables = tables and [datasets.concatenate_datasets(tables)]
+        if tables and (examples := _examples(tables[0], origin, columns, is_text)):
+            splits[split], others[split] = examples, _other_cells(tables[0], origin, columns)
+    if not splits:
+        raise InputError(f"{data} has no labelled train, validation or test split. Check its splits and labels.")
+    if any(columns.names_groups(cells.columns) for cells in others.values()):
+        return splits
+    return with_found_groups(splits, others)
+
+
+def _image_column(table: datasets.Dataset, origin: str) -> str:
+    for field in table.data.schema:
+        if pyarrow.types.is_struct(field.type) and {"bytes", "path"} <= set(field.type.names):
+            return field.name
+    raise InputError(
+        f"{origin} has no column of images. Its columns are {abbreviate(table.column_names)}. "
+        "Cast one to datasets.Image()."
+    )
+
+
+def _class_columns(table: datasets.Dataset) -> list[str]:
+    return [name for name, feature in table.features.items() if isinstance(feature, datasets.ClassLabel)]
+
+
+def _label_and_group(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> tuple[str, str | None]:
+    return columns.find(table.column_names, [*LABEL_COLUMNS, *_class_columns(table)], origin)
+
+
+def _other_cells(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> pd.DataFrame:
+    """Return the columns of plain values, other than the labels."""
+    label, cells, kinds = _label_and_group(table, origin, columns)[0], table.with_format("arrow"), pyarrow.types
+    others = (kinds.is_nested, kinds.is_binary, kinds.is_large_binary)
+    names = [x.name for x in table.data.schema if x.name != label and not any(kind(x.type) for kind in others)]
+    return pd.DataFrame({name: cells[name].to_pandas() for name in names}, range(len(table)))
+
+
+def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice, is_text: bool) -> Examples | None:
+    """Return None for a split whose labels are all withheld."""
+    source, class_labels = TableImages(table, _image_column(table, origin), origin), _class_columns(table)
+    column, group_column = _label_and_group(table, origin, columns)
+    cells = table.with_format("arrow")
+    values = cells[column].to_pandas()
     if pyarrow.types.is_nested(table.data.schema.field(column).type):
         raise InputError(f"{origin}: {column} holds lists, where one class a row is expected. Use --label-column.")
     blank = (values.isna() | (values.astype(str).str.strip() == "")).to_numpy()
     if column in class_labels:
         blank = blank | (values < 0).to_numpy()
-    if blank.all() or (values == -1).all():
+    if blank.all() or values.isin([-1, "-1"]).all():
         return None
     if blank.any():
-        raise InputError(f"{source.names([blank.argmax()])[0]}: {column} is blank. Label the row, or remove it.")
+        raise InputError(f"{source.names([blank.argmax()])[0]}: {column} is blank. Label the row, or leave it out.")
     if values.dtype.kind == "f" and (values % 1).any():
         raise InputError(f"{origin}: {column} holds fractions, where classes are expected. Use --label-column.")
+    if is_text:
+        values = values.str.strip().map(label_spelling)
+    if column in class_labels:  # `datasets` makes these from the names of folders
+        refuse_splits_as_classes(table.features[column].names, origin)
     labels, classes = (
         (values.to_numpy(np.int64), tuple(table.features[column].names))
         if column in class_labels
@@ -126,4 +313,4 @@ def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Ex
         if members.isna().any():
             raise InputError(f"{source.names([members.isna().argmax()])[0]}: {group_column} is blank. Fill it in.")
         groups = np.char.strip(members.to_numpy().astype(str))
-    return Examples(source, np.arange(len(table)), labels, classes, groups)
+    return Examples(source, np.arange(len(table)), labels, classes, groups, (group_column,) if group_column else ())

@@ -1,40 +1,42 @@
-"""Cryo-EM particles as a `Source`, read with their poses or as images alone."""
+"""Open whatever DATA names: tables, folders, particle files or a data set on the Hub."""
 
 from __future__ import annotations
 
+import re
 from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 import numpy as np
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.file_tables import read_file_table, table_entries
-from nuvit_hf.classify.folders import KINDS_OF_ITEM, find_files, find_items, read_class_folders
+from nuvit_hf.classify.folders import (
+    KINDS_OF_ITEM,
+    find_files,
+    find_items,
+    kinds_of_items,
+    read_class_folders,
+    subfolders,
+)
 from nuvit_hf.classify.sources import Entry, FileSource
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.files import is_hub_name
+from nuvit_hf.io.files import first_bytes, is_hub_name
 from nuvit_hf.io.items import FileOptions, separate
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.particles import holds_particles
 from nuvit_hf.io.particles.table import Particles
 from nuvit_hf.io.scans.oasis import holds_oasis, read_oasis
 from nuvit_hf.io.tables import TABLE_SUFFIXES, read_table
-from nuvit_hf.train.examples import (
-    Examples,
-    Source,
-    encode_labels,
-)
+from nuvit_hf.train.examples import Examples, Source, encode_labels
 from nuvit_hf.train.splits import Splits
 
-if TYPE_CHECKING:
-    pass
-
 _LABEL_COLUMNS = ("rlnClassNumber", "alignments3D/class")
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # as `datasets` names them
 
 TABLE_NAME = "labels.csv"  # a folder that holds this stands for it
 
@@ -48,7 +50,8 @@ def labelled_particles(particles: Particles, columns: ColumnChoice) -> Examples:
     if values.ndim > 1 or (values.dtype.kind == "f" and (values % 1 != 0).any()):
         raise InputError(f"{particles.path}: {label} does not hold one class for each particle. Use --label-column.")
     groups = particles.column(group) if group else particles.independent_units
-    return Examples(ParticleSource(particles), np.arange(len(particles)), *encode_labels(values), groups)
+    grouped_by = (group,) if group else ("shared pixels",) if len(np.unique(groups)) < len(groups) else ()
+    return Examples(ParticleSource(particles), np.arange(len(particles)), *encode_labels(values), groups, grouped_by)
 
 
 def _tables() -> ModuleType:
@@ -61,11 +64,38 @@ def _table_at(path: Path) -> Path | None:
     return table if table.is_file() and table.suffix.lower() in TABLE_SUFFIXES else None
 
 
-def load_splits(data: str | Path, columns: ColumnChoice, **files: Unpack[FileOptions]) -> Splits:
-    """Open labelled data of any kind. Data with no splits of its own is all "train"."""
+def _without_config(data: str | Path) -> tuple[str | Path, str | None]:
+    """Split NAME:CONFIG, unless a file or folder has that whole name."""
+    name, _, config = str(data).rpartition(":")
+    if name and config and not Path(data).exists() and (is_hub_name(name) or Path(name).is_dir()):
+        return name, config
+    return data, None
+
+
+def hub_name(data: str | Path) -> str | None:
+    """Return the data's name on the Hub, without any config, or None if it is local."""
+    name, _ = _without_config(data)
+    return str(name) if is_hub_name(name) else None
+
+
+def _has_configs(folder: Path) -> bool:
+    """Tell whether a folder's card says which files make its configs and splits."""
+    header = re.match(rb"\s*---.*?\n---", first_bytes(folder / "README.md", 2**20), re.DOTALL)
+    return bool(header and b"\nconfigs:" in header[0])
+
+
+def load_splits(
+    data: str | Path, columns: ColumnChoice, out: Path | None = None, **files: Unpack[FileOptions]
+) -> Splits:
+    """Open labelled data of any kind. Data with no splits of its own is all "train". `out` is a run's folder."""
+    data, config = _without_config(data)
     path, (particle_files, options) = Path(data), separate(files)
     if is_hub_name(data):
-        return _tables().read_hub(str(data), columns)
+        return _tables().read_hub(str(data), config, columns)
+    if config:
+        if not _has_configs(path):
+            raise InputError(f"{data} has no README.md that lists configs. Give the folder of {config} itself.")
+        return _tables().read_hub(str(path.absolute()), config, columns)
     if not path.exists():
         raise InputError(f"{data}: there is no such file or folder. Check the path; a Hub name reads owner/name.")
     if table := _table_at(path):
@@ -81,11 +111,21 @@ def load_splits(data: str | Path, columns: ColumnChoice, **files: Unpack[FileOpt
         return _tables().read_parquet(path.parent, [path], columns)
     if holds_oasis(path):
         return read_file_table(read_oasis(path), path, columns, options)
-    if parts := find_files(path, (".parquet",)):
+    found = find_files(path, (".parquet", ".zip", *_METADATA))
+    parts = [file for file in found if file.suffix.lower() == ".parquet" and file.name not in _METADATA]
+    if _has_configs(path) and (splits := _tables().read_download(path, columns)):
+        return splits
+    metadata = [file for file in found if file.name in _METADATA]
+    if metadata and (splits := _tables().read_metadata(path, metadata, columns)):
+        return splits
+    if parts:
         return _tables().read_parquet(path, parts, columns)
-    if columns.label or columns.group not in (None, "none"):
+    archives = [file for file in found if file.suffix.lower() == ".zip"]
+    if archives and not any(kinds_of_items(folder, options) for folder in subfolders(path)):
+        return _tables().read_archives(path, archives, columns)
+    if columns.label or (columns.group and not columns.is_ungrouped):
         raise InputError(f"{data} holds class folders, which have no columns. Drop --label-column and --group-by.")
-    return read_class_folders(path, columns.is_ungrouped, options)
+    return read_class_folders(path, columns.is_ungrouped, options, out)
 
 
 def load_unlabelled(paths: list[Path], **files: Unpack[FileOptions]) -> list[Source]:

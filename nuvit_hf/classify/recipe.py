@@ -1,6 +1,5 @@
 """A classifier's recipe, and its defaults."""
 
-import math
 from typing import Literal
 
 import torch
@@ -14,10 +13,7 @@ from nuvit_hf.train.hardware import is_large
 from nuvit_hf.train.recipe import Recipe, Settings, SplitOptions, ignored
 from nuvit_hf.train.settings_files import SettingsSource
 
-# For images of 64 pixels or more that are seen this many times, and would otherwise be learned by heart.
-_MANY_EPOCHS = 30
-_DISTORTIONS = {"shift": 1 / 8, "tilt": 20, "zoom": 0.2, "mirror": 0.35, "contrast": 0.3}
-_CALM_FRACTION, _CALM_STEPS = 0.15, 200  # whichever is longer
+_MANY_EPOCHS = 30  # images of 64 pixels or more that are seen this often would be learned by heart
 
 
 class DataOptions(SplitOptions):
@@ -48,26 +44,28 @@ class ClassificationRecipe(Recipe):
             raise ignored(origin, "data.value_scale", "particles are scaled by their noise")
 
 
-def image_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
-    """Return the recipe for `count` training images, built around the model settings that are already `chosen`."""
+def image_defaults(
+    survey: Survey, count: int, device: torch.device, chosen: Settings, epochs: float | None = None
+) -> Settings:
+    """Return the recipe for `count` training images, around the `chosen` model settings and any `epochs`."""
     row, slices = image_row(chosen.get("image_size", survey.side), device), survey.num_slices
     model = image_model(row, {"num_channels": survey.num_channels, "full_turn": survey.is_complex} | chosen)
     training = schedule(count, row.examples_seen // slices, row.max_epochs, max(4, row.max_batch // slices), device)
     training |= {"label_smoothing": 0.1, "class_balance": 1.0}
-    # Never `flip`: it would erase any class that differs from another by its handedness.
-    augmentation: Settings = {"shift": 1 / 16}
-    if row.image_size >= 64 and training["epochs"] >= _MANY_EPOCHS and model["token_kind"] != "spectral":
-        steps = training["epochs"] * math.ceil(count / training["batch_size"])
-        augmentation = _DISTORTIONS | {"calm_fraction": round(min(1, max(_CALM_FRACTION, _CALM_STEPS / steps)), 2)}
+    # Only a small shift: mirroring, tilt, zoom and contrast each erase classes of side, angle, size or brightness.
+    augmentation = {"shift": 1 / 16}
+    if row.image_size >= 64 and (epochs or training["epochs"]) >= _MANY_EPOCHS and model["token_kind"] != "spectral":
         training["weight_decay"] = 0.2
     data = {"value_scale": survey.value_scale}
     return {"data": data, "model": model, "augmentation": augmentation, "training": training}
 
 
-def classification_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
+def classification_defaults(
+    survey: Survey, count: int, device: torch.device, chosen: Settings, epochs: float | None = None
+) -> Settings:
     """Return the recipe for any kind of labelled data. Particles get slice tokens if they have poses."""
     if not survey.is_particles:
-        return image_defaults(survey, count, device, chosen)
+        return image_defaults(survey, count, device, chosen, epochs)
     if TOKENIZERS[chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spectral")].needs_poses:
         model = {"token_kind": "slices", "image_size": min(survey.side, 64 if is_large(device) else 48)}
         model |= {"num_volumes": 48, "num_rings": 3, "num_wedges": 2}
@@ -75,7 +73,7 @@ def classification_defaults(survey: Survey, count: int, device: torch.device, ch
         training = schedule(count, 300_000, 20, 256, device) | {"class_balance": 1.0}
         return {"model": model, "training": training}
     paper = {"token_kind": "spectral", "resampling": "fourier", "image_size": min(survey.side, 64)}
-    recipe = image_defaults(survey, count, device, paper | chosen)
+    recipe = image_defaults(survey, count, device, paper | chosen, epochs)
     # A particle turned or mirrored is another view of the same molecule.
     return recipe | {"augmentation": {"shift": 1 / 32, "turn": True}}
 

@@ -13,6 +13,7 @@ from nuvit_hf.models.grids import Grid
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.report.page import Section, plot_style, provenance, render_page
 from nuvit_hf.report.plots import gallery, show_image, show_spectrum, training_curves
+from nuvit_hf.report.score_notes import score_notes
 from nuvit_hf.train.examples import Examples
 
 _MISTAKES = 12
@@ -61,6 +62,7 @@ def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
 def _scores(record: dict[str, Any], class_count: int) -> Section:
     counts = ", ".join(f"{split['count']:,} {name}" for name, split in record["data"].items())
     text = f"{counts} examples in {class_count} classes. In brackets are 95% bootstrap intervals."
+    text = " ".join([text, *score_notes(record)])
     if record["recipe"]["data"]["refit"]:
         text += " Everything here about the validation split dates from before the model was trained on it too."
     for name, intervals in record["intervals"].items():

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from nuvit_hf.io.scans import read_patient
+from nuvit_hf.train.splits import joined_groups
 
 # As people and BIDS, OASIS and ADNI write them. An identifier has a digit, which "sub-acute" does not.
 _IN_PATHS = re.compile(
@@ -30,12 +29,16 @@ def find_subjects(paths: Sequence[Path], has_mri: bool) -> NDArray[np.str_] | No
     is passed over: it is a folder above the data, or what an anonymiser left. A subject is named after their first
     file, so that no header's contents go further.
     """
-    links = []
+    firsts = np.arange(len(paths))
     for clue in (str, _in_path, read_patient) if has_mri else (str, _in_path):
-        values, firsts = [clue(path) for path in paths], dict[object, int]()
+        values, rows = [clue(path) for path in paths], dict[object, int]()
         if len(set(values) - {None}) > 1:
-            links += [(row, firsts.setdefault(value, row)) for row, value in enumerate(values) if value is not None]
-    ends = np.array(links, int).reshape(-1, 2).T
-    _, components = connected_components(coo_array((np.ones(len(links)), ends), (len(paths),) * 2), directed=False)
-    subjects = [str(paths[row]) for row in np.unique(components, return_index=True)[1][components]]
+            alike = [row if value is None else rows.setdefault(value, row) for row, value in enumerate(values)]
+            firsts = joined_groups(firsts, np.array(alike))
+    subjects = [str(paths[row]) for row in firsts.tolist()]
     return np.array(subjects) if has_mri or len(set(subjects)) < len(subjects) else None
+
+
+def subjects_origin(subjects: NDArray[np.str_] | None) -> tuple[str, ...]:
+    """Return the `grouped_by` for what `find_subjects` gave."""
+    return () if subjects is None or len(set(subjects)) == len(subjects) else ("subjects in paths or headers",)

@@ -25,7 +25,9 @@ from nuvit_hf.cli.options import (
     file_options,
 )
 
-Data = Annotated[str, Argument(help="Class folders, a table of files, parquet files, a Hub name, or particles.")]
+Data = Annotated[
+    str, Argument(help="Class folders, a table of files, parquet files, a Hub NAME[:CONFIG], or particles.")
+]
 
 
 @file_options(PARTICLE_FILE, KSPACE_FILE)
@@ -57,6 +59,11 @@ def train(
     for split, scores in results.items():
         graded = f", quadratic kappa: {scores['quadratic_kappa']:.3f}" if "quadratic_kappa" in scores else ""
         print(f"{split.capitalize()} accuracy: {scores['accuracy']:.2%}{graded}")
+    from nuvit_hf.io.run_records import read_record
+    from nuvit_hf.report.score_notes import score_notes
+
+    for note in score_notes(read_record(out) or {}) if results else ():
+        print(note)
     print(f"Model: {out}\nReport: {out / 'report.html'}")
 
 

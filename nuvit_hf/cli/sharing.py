@@ -14,7 +14,7 @@ def publish(
     repo: Annotated[str | None, Option(help="A Hub repository, as owner/name.")] = None,
     to_dir: Annotated[Path | None, Option(help="A new folder, in place of the Hub.")] = None,
     about: Annotated[Path | None, Option(help="A YAML file with the card's licence, credit and limits.")] = None,
-    public: Annotated[bool, Option("--public", help="Let anyone see the repository.")] = False,
+    public: Annotated[bool, Option("--public", help="Let anyone see the repository, also an existing one.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the repository's model.")] = False,
 ) -> None:
     """Share a model with its card and code, so that it loads without nuvit_hf."""

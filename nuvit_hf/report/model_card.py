@@ -7,9 +7,10 @@ from typing import Any
 import jinja2
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.report.score_notes import score_notes
 
 _REGISTERING = "import nuvit_hf  # holds the model's code\n"
 
@@ -34,6 +35,12 @@ class About(BaseModel):
     limits: str = ""
     start: str = ""
     results: dict[str, dict[str, float]] | None = None
+
+    @field_validator("license")
+    @classmethod
+    def _as_the_hub_spells_it(cls, name: str | None) -> str | None:
+        """The Hub's identifiers are in lower case, with hyphens: "Apache 2.0" is "apache-2.0"."""
+        return name and "-".join(name.lower().split())
 
 
 def _compute(record: dict[str, Any]) -> str:
@@ -95,6 +102,7 @@ def model_card(
         about=about,
         dataset=dataset,
         scores=scores,
+        notes=score_notes(record) if record and not about.results else [],
         metrics=list(dict.fromkeys(metric for row in scores.values() for metric in row)),
         is_classifier=is_classifier,
         takes_particles=takes_particles,

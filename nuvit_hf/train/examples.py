@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -86,13 +88,17 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Examples:
-    """Some rows of a source. `labels` index `classes`; rows with equal `groups` must stay in one split."""
+    """Some rows of a source. `labels` index `classes`; rows with equal `groups` must stay in one split.
+
+    `grouped_by` names the columns, or whatever else, that the groups come from.
+    """
 
     source: Source
     rows: Rows
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
     groups: NDArray[Any] | None = None
+    grouped_by: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -104,16 +110,14 @@ class Examples:
 
     def relabel(self, classes: tuple[str, ...], owner: str) -> Examples:
         """Number the labels as `classes` does, matching by name. `owner` says whose classes they are."""
-        exact = {name: number for number, name in enumerate(classes)}
-        alike = {canonical_number(name).casefold(): number for name, number in exact.items()}
-        numbers = [exact.get(name, alike.get(canonical_number(name).casefold(), -1)) for name in self.classes]
+        numbers = _match_names(self.classes, classes)
         labels = np.array(numbers)[self.labels]
         if (labels < 0).any():
             first = int(labels.argmin())
             item, unknown = self.source.names([self.rows[first]])[0], self.classes[self.labels[first]]
             raise InputError(
                 f"{item} has the class {unknown!r}, which is not among those of {owner} ({abbreviate(classes)}). "
-                "Rename the class, or remove its examples."
+                "Rename the class, or leave its examples out."
             )
         return replace(self, labels=labels, classes=classes)
 
@@ -125,6 +129,32 @@ class Examples:
     def fingerprint(self) -> str:
         """Identify the data: its contents, labels, groups and metadata."""
         return fingerprint(self.keys, self.groups, self.source.metadata(self.rows), self.labels, self.classes)
+
+
+def _match_names(names: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Return each name's place in `classes`, or -1. Letter case and a number's spelling matter only where they must.
+
+    "1.0" is "1", and "1.50" is "1.5" unless either side has both, as the codes 1.1 and 1.10 would be.
+    """
+    numbers = [-1] * len(names)
+    for key in (str, lambda x: label_spelling(x).casefold(), lambda x: canonical_number(x).casefold()):
+        places: dict[str, list[int]] = {}
+        for number, name in enumerate(classes):
+            places.setdefault(key(name), []).append(number)
+        spellings = Counter(key(name) for name in {label_spelling(name).casefold() for name in names})
+        for row, name in enumerate(names):
+            if numbers[row] < 0 and len(found := places.get(key(name), [])) == 1 and spellings[key(name)] <= 1:
+                numbers[row] = found[0]
+        if -1 not in numbers:
+            break
+    return numbers
+
+
+def label_spelling(text: str) -> str:
+    """Spell a number one way, as `canonical_number` does, but keep apart codes such as 1.1 and 1.10."""
+    number = canonical_number(text)
+    code = re.fullmatch(r"[1-9]\d*[.,]\d*[1-9]0+", text)
+    return text.replace(",", ".") if code and number != text else number
 
 
 def content_keys(source: Source, rows: Rows) -> NDArray[np.uint64]:

@@ -80,6 +80,8 @@ class Recipe(Section):
         for name, value in settings.items():
             if name not in MODEL_SETTINGS:
                 raise ValueError(unknown_key(name, MODEL_SETTINGS))
+            if isinstance(value, str):  # each of the config's strings is a choice, in lower case
+                value = value.strip().lower()
             try:
                 typed[name] = TypeAdapter(MODEL_SETTINGS[name]).validate_python(value)
             except ValidationError as error:

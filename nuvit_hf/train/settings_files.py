@@ -3,12 +3,13 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.files import read_text
 
 SettingsSource = str | Path | Mapping[str, Any] | None
 Kind = TypeVar("Kind", bound=BaseModel)
@@ -25,12 +26,22 @@ def unknown_key(key: object, known: Iterable[str]) -> str:
     return f"{key} is not a known key. " + (f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(known)}")
 
 
+def _respelled(value: Any, annotation: Any) -> Any:
+    """Return a setting, or a section of them, with each choice in the letter case that its annotation has."""
+    for kind in (annotation, *get_args(annotation)):
+        if get_origin(kind) is Literal and isinstance(value, str):
+            return next((x for x in get_args(kind) if str(x).lower() == value.strip().lower()), value)
+        if isinstance(fields := getattr(kind, "model_fields", None), dict) and isinstance(value, Mapping):
+            return {key: _respelled(x, fields[key].annotation) if key in fields else x for key, x in value.items()}
+    return value
+
+
 def read_settings(source: SettingsSource, kind: type[Kind], name: str) -> Kind:
     """Check the settings. Errors call a mapping `name`."""
     origin, settings = origin_of(source, name), source
     if isinstance(source, str | Path):
         try:
-            settings = YAML(typ="safe", pure=True).load(Path(source).read_bytes())  # PyYAML allows a repeated key
+            settings = YAML(typ="safe", pure=True).load(read_text(Path(source)))  # PyYAML allows a repeated key
         except (OSError, YAMLError) as error:
             raise InputError(
                 f"{origin} cannot be read as YAML ({' '.join(str(error).partition('To suppress')[0].split())}). "
@@ -39,7 +50,8 @@ def read_settings(source: SettingsSource, kind: type[Kind], name: str) -> Kind:
     if not isinstance(settings, Mapping | None):
         raise InputError(f"{origin} must hold 'key: value' lines, under {', '.join(kind.model_fields)}.")
     try:
-        return kind.model_validate({key: value for key, value in (settings or {}).items() if value is not None})
+        said = {key: value for key, value in (settings or {}).items() if value is not None}
+        return kind.model_validate(_respelled(said, kind))
     except ValidationError as error:
         first = error.errors()[0]
         *sections, key = map(str, first["loc"])

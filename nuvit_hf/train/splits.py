@@ -1,13 +1,16 @@
 """Training, validation and test splits that never share a group."""
 
 import re
+from collections.abc import Collection
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
-from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.errors import InputError, abbreviate
 from nuvit_hf.train.examples import MAX_CLASSES, Examples
 
 Splits = dict[str, Examples]
@@ -22,6 +25,24 @@ _ENOUGH_FOR_VALIDATION = 2500  # scores it to within a point
 def split_named(name: str) -> str | None:
     """Return "train", "validation" or "test" for a name or path with a word for one, such as seg_test; else None."""
     return next(filter(None, (_SPLIT_NAMES.get(word) for word in reversed(re.findall("[a-z]+", name.lower())))), None)
+
+
+def refuse_splits_as_classes(classes: Collection[str], origin: object) -> None:
+    """Stop if the folders that would be classes are splits. One class may be "train", and another "test tube"."""
+    named, exact = {split_named(name) for name in classes}, {_SPLIT_NAMES.get(name.lower()) for name in classes}
+    if any("train" in splits and len(splits) > 1 for splits in (exact - {None}, set() if None in named else named)):
+        raise InputError(
+            f"{origin} has no labels: {abbreviate(filter(split_named, classes))} are splits, not classes. Give each "
+            "split a folder for each class, or a metadata.csv with the columns file_name and label."
+        )
+
+
+def joined_groups(groups: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
+    """Join the `(N,)` groups that any of the `(N,)` others links. A joined group is named as its first row was."""
+    ours, theirs = (np.unique(x, return_inverse=True)[1] for x in (groups, others))
+    links = coo_array((np.ones(len(ours)), (ours, len(ours) + theirs)), (2 * len(ours),) * 2)
+    _, first, joined = np.unique(connected_components(links)[1][ours], return_index=True, return_inverse=True)
+    return groups[first[joined]]
 
 
 def held_out(
@@ -70,8 +91,9 @@ def training_splits(splits: Splits, data: str, fraction: float | None, seed: int
             continue
         if len(shared := np.intersect1d(examples.groups, other.groups)):
             raise InputError(
-                f"{data}: the group {shared[0]} is in both the {name} and the {other_name} split, which would "
-                "inflate the scores. Keep it in one, or pass --group-by none if its rows are independent."
+                f"{data}: grouped by {' and '.join(examples.grouped_by) or 'file'}, the group {shared[0]} is in both "
+                f"the {name} and the {other_name} split, which would inflate the scores. Keep it in one, name "
+                "another column with --group-by, or pass --group-by none if the rows are independent."
             )
     if "validation" not in splits:
         splits["train"], splits["validation"] = hold_out(splits["train"], fraction, seed)

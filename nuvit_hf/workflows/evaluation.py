@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.copies import VALIDATED_ON
 from nuvit_hf.classify.inference import best_answers, class_names, classify
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
@@ -39,7 +41,8 @@ def evaluate(
     """Score a model on the data's test split, matching classes by name.
 
     Failing a test split, it takes the validation split. Failing that, it takes "all" of the data or, if a run was
-    trained on some of it, what is "unseen".
+    trained on some of it, what is "unseen". Copies from another split, and subjects that the run was trained on, are
+    left out.
 
     Args:
         label_column: By default, the one that the run was trained on.
@@ -50,7 +53,8 @@ def evaluate(
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
         "split", "count", "accuracy", "balanced_accuracy", "macro_f1" and "kappa". More than five classes add
-        "top5_accuracy", and ordered grades "quadratic_kappa".
+        "top5_accuracy", and ordered grades "quadratic_kappa". "left_out" counts any examples of a test or
+        validation split that are not scored.
     """
     device = choose_device(device)
     if load_config(model).architectures == [NUViTForReconstruction.__name__]:
@@ -67,28 +71,53 @@ def evaluate(
     columns = ColumnChoice(label_column, usual_label=recipe.data.label_column, usual_group=recipe.data.group_by)
     splits = load_splits(data, columns, **files)
     name, examples = _unseen_split(splits, Path(model))
+    left_out = {"left_out": count} if name in splits and (count := len(splits[name]) - len(examples)) else {}
     examples = examples.relabel(class_names(classifier.config), str(model))
     ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes), device)
     answers = classify(classifier, processor, examples.source, examples.rows, best_answers(classifier.config))
     scores = score_rankings(answers["label"], examples.labels, examples.classes)
-    return {"split": name, "count": len(examples), **scores, **ceiling}
+    return {"split": name, "count": len(examples), **left_out, **scores, **ceiling}
+
+
+def _seen(splits: Splits, name: str, model: Path) -> NDArray[np.bool_]:
+    """Mark a split's examples that are copies from an earlier split, or share a group with what was trained on.
+
+    A run knows its own splits' keys. For any other model, the data's other splits are read.
+    """
+    examples, others = splits[name], [x for other, x in splits.items() if other != name]
+    if not (model / TRAINED_ON).is_file():
+        keys = [x.keys for x in others]
+        return np.isin(examples.keys, np.concatenate(keys)) if keys else np.zeros(len(examples), bool)
+    trained_on = np.load(model / TRAINED_ON)
+    seen = np.isin(examples.keys, trained_on)
+    if examples.groups is not None:
+        # As in `train`, a stray copy does not rule out its group. A group that is mostly copies was trained on.
+        names, members = np.unique(examples.groups, return_inverse=True)
+        groups = [names[np.bincount(members, seen) > (0 if name == "train" else np.bincount(members) / 2)]]
+        for other in others:
+            if other.groups is not None and len(kin := other.select(np.isin(other.groups, examples.groups))):
+                groups.append(np.asarray(kin.groups)[np.isin(kin.keys, trained_on)])
+        seen |= np.isin(examples.groups, np.concatenate(groups))
+    if name == "test" and (model / VALIDATED_ON).is_file() and others:
+        seen |= np.isin(examples.keys, np.load(model / VALIDATED_ON))
+    return seen
 
 
 def _unseen_split(splits: Splits, model: Path) -> tuple[str, Examples]:
-    name = next(name for name in ("test", "validation", "train") if name in splits)
-    examples, seen = splits[name], np.zeros(len(splits[name]), bool)
-    if (model / TRAINED_ON).is_file():
-        seen = np.isin(examples.keys, np.load(model / TRAINED_ON))
-    if examples.groups is not None:
-        seen = np.isin(examples.groups, examples.groups[seen])
+    name: str = next(name for name in ("test", "validation", "train") if name in splits)
+    examples, seen = splits[name], _seen(splits, name, model)
     if seen.all():
         raise InputError(
-            f"{model} was trained on every one of these examples, or on its subject. Give data that it has not seen."
+            f"{model} was trained on every one of these examples, or on its subject, or they are copies from another "
+            "split. Give data that it has not seen."
         )
-    if name != "train":
-        if seen.any():
-            logger.warning(
-                "Warning: %d of the %s split's examples, or their subjects, were trained on.", seen.sum(), name
-            )
-        return name, examples
-    return ("unseen", examples.select(~seen)) if seen.any() else ("all", examples)
+    if name == "train":
+        name = "unseen" if seen.any() else "all"
+    elif seen.any():
+        logger.warning(
+            "Leaving out %d of the %s split's %d examples: copies from another split, or subjects seen in training.",
+            seen.sum(),
+            name,
+            len(seen),
+        )
+    return name, examples.select(~seen)

@@ -5,26 +5,30 @@ from pathlib import Path
 from typing import Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.copies import VALIDATED_ON, find_copies, splits_to_score
 from nuvit_hf.classify.fitting import ClassifierFitting, Pretrained, resolve_recipe
 from nuvit_hf.classify.inference import Answers
-from nuvit_hf.classify.loading import load_splits
+from nuvit_hf.classify.loading import hub_name, load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe, needs_refit
 from nuvit_hf.classify.report import classification_report
+from nuvit_hf.classify.shortcuts import find_shortcuts
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions
 from nuvit_hf.io.run_records import TRAINED_ON, Record
 from nuvit_hf.metrics.classification import FEWEST_GROUPS, score_intervals, score_rankings
 from nuvit_hf.models.devices import Device
+from nuvit_hf.report.score_notes import score_notes
 from nuvit_hf.train.examples import Examples
 from nuvit_hf.train.hardware import enough_memory
 from nuvit_hf.train.loop import History
-from nuvit_hf.train.processes import go_on_alone, is_main, together
+from nuvit_hf.train.processes import go_on_alone, is_main, on_main, together
 from nuvit_hf.train.recipe import read_recipe
 from nuvit_hf.train.run_folder import CHECKPOINTS, begun_recipe, claim, finishing
 from nuvit_hf.train.settings_files import SettingsSource
-from nuvit_hf.train.splits import Splits, training_splits
+from nuvit_hf.train.splits import Splits
 
 logger = logging.getLogger(__name__)
 
@@ -46,15 +50,16 @@ def train(
     """Train a classifier into the run folder `out`. The same call again resumes it.
 
     Args:
-        data: A Hub name, parquet files, class folders, a table of files, OASIS-1, or a particle file.
+        data: A Hub name, with ":config" if it has several; parquet files, class folders, a table of files,
+            OASIS-1, or a particle file.
         recipe: A YAML file or a mapping. What it leaves out comes from the tables in `train/defaults.py`.
         from_model: A model to fine-tune. Its architecture replaces the default one.
         label_column, group_by, seed, gradient_accumulation_steps: Override the recipe's.
         device: Such as "cpu", "cuda", "cuda:1" or "mps". By default a GPU, if there is one.
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
-        The scores on the "validation" split, and on the "test" split if the data has one. Under a launcher, only
-        the main process gets them.
+        The scores on the "validation" split, and on the "test" split if the data has one that is not all copies.
+        Under a launcher, only the main process gets them.
     """
     out, columns = Path(out), {"label_column": label_column or None, "group_by": group_by or None}
     accumulation = {"gradient_accumulation_steps": gradient_accumulation_steps}
@@ -62,8 +67,8 @@ def train(
     with together(device) as chosen:
         begun = begun_recipe(out, "classification", given)
         known = begun or given
-        found = load_splits(data, ColumnChoice(known.data.label_column, known.data.group_by), **files)
-        splits = training_splits(found, str(data), known.data.validation_fraction, known.seed)
+        found = load_splits(data, ColumnChoice(known.data.label_column, known.data.group_by), out, **files)
+        splits = splits_to_score(found, str(data), known.data.validation_fraction, known.seed)
         start = None if from_model is None else Pretrained(from_model)
         resolved = begun or resolve_recipe(
             _with_refit(given, found, splits, data), splits["train"], recipe, chosen, start
@@ -82,7 +87,16 @@ def train(
             logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
             # The test split is decoded too, so that a bad file stops the run now.
             fitting = ClassifierFitting(splits, resolved, out / CHECKPOINTS, chosen, start)
-            return _run(fitting, resolved, out, record | {"hub_data": None if Path(data).exists() else data})
+            copies = find_copies(splits)
+            record = record | {
+                "hub_data": hub_name(data),
+                "grouped_by": list(splits["train"].grouped_by),
+                "copies": {name: int(x.sum()) for name, x in copies.items() if x.any()},
+                "shortcuts": on_main(lambda: find_shortcuts(splits["train"], fitting.processor.full_turn)),
+            }
+            for note in score_notes(record):
+                logger.warning(note)
+            return _run(fitting, resolved, out, record, {name: ~x for name, x in copies.items() if not x.all()})
 
 
 def _with_refit(given: ClassificationRecipe, found: Splits, splits: Splits, data: str | Path) -> ClassificationRecipe:
@@ -101,29 +115,36 @@ def _intervals(examples: Examples, answers: Answers) -> Record:
     return {"groups": count, "scores": score_intervals(answers["label"], examples.labels, examples.classes, groups)}
 
 
-def _run(fitting: ClassifierFitting, recipe: ClassificationRecipe, out: Path, record: Record) -> Record:
-    """Train, finish the run folder and return its scores. Only the main process gets them."""
+def _run(
+    fitting: ClassifierFitting,
+    recipe: ClassificationRecipe,
+    out: Path,
+    record: Record,
+    scored: dict[str, NDArray[np.bool_]],
+) -> Record:
+    """Train, finish the run folder and return the scores of the `scored` examples. Only the main process gets them."""
     model, processor, splits, trained_on = fitting.model, fitting.processor, fitting.splits, ["train"]
     logger.info("Model: %s trained parameters on %s", f"{model.num_parameters(only_trainable=True):,}", model.device)
-    history, answers = fitting.fit(trained_on, recipe, out), {"validation": fitting.answers("validation")}
+    history = fitting.fit(trained_on, recipe, out, scored["validation"])
+    answers = {"validation": fitting.answers("validation")[scored["validation"]]}
     if recipe.data.refit:
         logger.info("Training further, with the validation split added")
         trained_on, shorter = ["train", "validation"], {"epochs": recipe.training.epochs / 2}
         again = recipe.model_copy(update={"training": recipe.training.model_copy(update=shorter)})
         history = _continued(history, fitting.fit(trained_on, again, out / CHECKPOINTS / "refit"))
 
-    if "test" in splits:
-        answers["test"] = fitting.answers("test")
+    if "test" in scored:
+        answers["test"] = fitting.answers("test")[scored["test"]]
     if not go_on_alone():
         return {}
-    record["results"] = {
-        name: score_rankings(x["label"], splits[name].labels, splits[name].classes) for name, x in answers.items()
-    }
-    record["intervals"] = {name: _intervals(splits[name], x) for name, x in answers.items()}
+    held = {name: splits[name].select(scored[name]) for name in answers}
+    record["results"] = {name: score_rankings(answers[name]["label"], x.labels, x.classes) for name, x in held.items()}
+    record["intervals"] = {name: _intervals(x, answers[name]) for name, x in held.items()}
     record["history"] = history
-    report = classification_report(out.resolve().name, record, splits["validation"], answers["validation"], processor)
+    report = classification_report(out.resolve().name, record, held["validation"], answers["validation"], processor)
     with finishing(out, record, recipe, model, processor) as folder:
         np.save(folder / TRAINED_ON, np.concatenate([splits[name].keys for name in trained_on]))
+        np.save(folder / VALIDATED_ON, splits["validation"].keys)
         (folder / "report.html").write_text(report, encoding="utf-8")
     return record["results"]
 

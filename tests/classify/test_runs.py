@@ -172,16 +172,19 @@ def test_the_plain_trainer_script_fine_tunes_at_a_new_size_and_class_count(
 
 
 @pytest.mark.parametrize("rings", [{"small": (12, 0), "large": (13.5, 0)}, {"left": (8, -8), "right": (8, 8)}])
-def test_the_default_distortions_leave_classes_of_size_and_side_learnable(tmp_path, rings):
-    """The radii differ by 12%, as in diffraction, and the zoom is up to 20%."""
+def test_the_default_augmentation_keeps_classes_of_size_and_side_apart(tmp_path, rings):
+    """The radii differ by 12%, as in diffraction."""
     rng, (y, x) = np.random.default_rng(0), np.mgrid[-24:24, -24:24]
     for split, (name, (radius, place)), number in itertools.product(("train", "test"), rings.items(), range(20)):
         (folder := tmp_path / "data" / split / name).mkdir(parents=True, exist_ok=True)
         ring = np.exp(-((np.hypot(y, x - place) - radius) ** 2) / 4)
         np.save(folder / f"{number}.npy", ring + rng.normal(0, 0.05, ring.shape))
     recipe = {"model": {"image_size": 48, "patch_size": 12, "hidden_size": 24, "stem_size": 8, "num_hidden_layers": 1}}
+    recipe["training"] = {"epochs": 10}
     assert train(tmp_path / "data", tmp_path / "run", recipe)["test"]["accuracy"] == 1
-    assert "mirror: 0.35" in (tmp_path / "run" / "recipe.yaml").read_text()
+    used = json.loads((tmp_path / "run" / "run.json").read_text())["recipe"]
+    assert {name for name, value in used["augmentation"].items() if value} == {"shift"}
+    assert used["training"]["weight_decay"] == 0.05  # more is for runs of many epochs
 
 
 def test_bfloat16_learns_what_float32_does(trained, quick, tmp_path):

@@ -35,12 +35,26 @@ def test_a_bad_recipe_names_its_key(tmp_path, text, message):
         read_recipe(tmp_path / "r.yaml", ClassificationRecipe)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_recipe_as_people_type_it(tmp_path, encoding):
-    text = "# mine\r\ndata:\r\nmodel:\r\n  layer_norm_eps: 1e-5\r\ntraining:\r\n  learning_rate: 1e-4\r\n"
+    text = "# 2 Å a pixel\r\ndata:\r\nmodel:\r\n  layer_norm_eps: 1e-5\r\ntraining:\r\n  learning_rate: 1e-4\r\n"
     (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
     recipe = read_recipe(tmp_path / "r.yaml", ClassificationRecipe)
     assert (recipe.training.learning_rate, recipe.model) == (1e-4, {"layer_norm_eps": 1e-5})
+
+
+def test_choices_are_read_in_any_letter_case():
+    typed = {
+        "model": {"token_kind": "Spectral", "hidden_act": "GELU"},
+        "training": {"optimizer": "AdamW", "precision": "BFloat16"},
+        "data": {"slice_plane": "Coronal", "label_column": "CDR"},
+        "augmentation": {"mri": {"sampling": "RADIAL"}},
+    }
+    recipe = read_recipe(typed, ClassificationRecipe)
+    assert recipe.model == {"token_kind": "spectral", "hidden_act": "gelu"}
+    assert (recipe.training.optimizer, recipe.training.precision) == ("adamw", "bfloat16")
+    assert (recipe.data.slice_plane, recipe.data.label_column) == ("coronal", "CDR")
+    assert recipe.augmentation.mri.sampling == "radial"
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,12 @@ class Hub(BaseHTTPRequestHandler):
             {"id": name, "private": repo["private"], "siblings": [{"rfilename": x} for x in repo["files"]]}
         )
 
+    def do_PUT(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        repo = self.server.repos["/".join(self.path.split("/")[3:5])]
+        repo["private"] = asked.get("private", asked.get("visibility") != "public")
+        self.reply({})
+
     def do_POST(self):
         body, name = self.rfile.read(int(self.headers["Content-Length"])), "/".join(self.path.split("/")[3:5])
         address = os.environ["HF_ENDPOINT"]
@@ -60,6 +66,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(
                 {"files": [{"path": x["path"], "uploadMode": "regular", "shouldIgnore": False} for x in files]}
             )
+        if self.path.endswith("/validate-yaml") and re.search(r"license: (?!mit|apache-2.0)", body.decode()):
+            return self.reply({"errors": [{"message": "license must be one of [apache-2.0, mit]"}]}, 400)
         if "/commit/" not in self.path:
             return self.reply({})
         if self.server.fault:
@@ -133,6 +141,26 @@ def test_an_upload_is_private_and_replaces_nothing_unasked(trained, mock_hub, tm
         publish(run, repo="me/open", overwrite=True)
 
 
+def test_public_opens_a_private_repository_once_the_upload_is_done(trained, mock_hub):
+    publish(trained[0], repo="me/x")
+    mock_hub.fault = "refuse"
+    with pytest.raises(InputError):
+        publish(trained[0], repo="me/x", public=True, overwrite=True)
+    assert mock_hub.repos["me/x"]["private"]
+    mock_hub.fault = None
+    publish(trained[0], repo="me/x", public=True, overwrite=True)
+    assert not mock_hub.repos["me/x"]["private"]
+
+
+def test_a_licence_is_respelled_and_checked_before_a_repository_is_made(trained, mock_hub):
+    with pytest.raises(InputError, match="refuses its card .*must be one of"):
+        publish(trained[0], repo="me/x", about={"license": "mine"})
+    assert not mock_hub.repos
+    for typed, name in (("MIT", b"mit"), ("Apache 2.0", b"apache-2.0")):
+        publish(trained[0], repo="me/x", about={"license": typed}, overwrite=True)
+        assert b"license: " + name in mock_hub.repos["me/x"]["files"]["README.md"]
+
+
 def test_push_to_hub_carries_the_same_code_and_weights(trained, mock_hub, tmp_path):
     model, processor = (
         kind.from_pretrained(trained[0]) for kind in (AutoModelForImageClassification, AutoImageProcessor)
@@ -152,7 +180,7 @@ def test_push_to_hub_carries_the_same_code_and_weights(trained, mock_hub, tmp_pa
 @pytest.mark.parametrize("fault", ["refuse", "hang up"])
 def test_a_failed_upload_is_one_error_and_changes_nothing(trained, mock_hub, fault):
     before, mock_hub.fault = contents(trained[0]), fault
-    with pytest.raises(InputError, match="me/x was not published"):
+    with pytest.raises(InputError, match="me/x was not published" + (".*No write access" if fault == "refuse" else "")):
         publish(trained[0], repo="me/x")
     assert contents(trained[0]) == before and not mock_hub.repos["me/x"]["files"]
 

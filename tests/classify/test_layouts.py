@@ -1,0 +1,180 @@
+"""Data sets as Hugging Face lays them out, and folders as people leave them."""
+
+import json
+import shutil
+import zipfile
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from PIL import Image
+from transformers import Trainer
+
+from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.loading import hub_name, load_splits
+from nuvit_hf.io import InputError
+from nuvit_hf.workflows import train
+
+
+def write_images(folder, labels, start=0):
+    """Return a row for each label. An image's shade is its number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(len(labels)):
+        Image.new("L", (4, 4), start + number).save(folder / f"{number}.png")
+    return pd.DataFrame({"file_name": [f"{n}.png" for n in range(len(labels))], "label": list(labels)})
+
+
+def write_parquet(path, labels, start=0):
+    images = [Image.new("L", (4, 4), start + number) for number in range(len(labels))]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    datasets.Dataset.from_dict({"image": images, "label": list(labels)}).to_parquet(path)
+
+
+def write_card(folder, configs):
+    listed = [
+        {"config_name": name, "data_files": [{"split": split, "path": path} for split, path in files.items()]}
+        for name, files in configs.items()
+    ]
+    (folder / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': listed})}---\n")
+
+
+def read(data):
+    """Return each split's labels by the shades of their images."""
+    found = {}
+    for name, examples in load_splits(data, ColumnChoice()).items():
+        shades = [int(np.asarray(x).max()) for _, x in examples.source._read(examples.rows, False)]
+        found[name] = dict(zip(shades, np.array(examples.classes)[examples.labels].tolist(), strict=True))
+    return found
+
+
+@pytest.fixture(params=["folder", "name"])
+def data(request, tmp_path, monkeypatch):
+    """The scratch folder as DATA: by its path, or by a name for which the loader is pointed at it."""
+    if request.param == "folder":
+        return str(tmp_path)
+    for function in ("load_dataset", "get_dataset_config_names"):
+        real = getattr(datasets, function)
+        monkeypatch.setattr(datasets, function, lambda _, *rest, real=real, **more: real(str(tmp_path), *rest, **more))
+    return "owner/name"
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_metadata_files_give_the_labels(tmp_path, suffix):
+    for split, labels, start in (("train", "aba", 0), ("test", "ba", 10)):
+        rows, path = write_images(tmp_path / split, labels, start), tmp_path / split / f"metadata.{suffix}"
+        if suffix == "jsonl":
+            rows.to_json(path, orient="records", lines=True)
+        else:
+            getattr(rows, f"to_{suffix}")(path, index=False)
+    assert read(tmp_path) == {"train": {0: "a", 1: "b", 2: "a"}, "test": {10: "b", 11: "a"}}
+
+
+def test_one_metadata_file_may_list_every_split_and_its_codes_stay_apart(tmp_path):
+    parts = {
+        "train": write_images(tmp_path / "train", ["1.1", "1.10", "2.0"]),
+        "test": write_images(tmp_path / "test", "2", 9),
+    }
+    rows = pd.concat([x.assign(file_name=f"{name}/" + x["file_name"]) for name, x in parts.items()])
+    rows.to_csv(tmp_path / "metadata.csv", index=False, encoding="utf-8-sig")
+    assert read(tmp_path) == {"train": {0: "1.1", 1: "1.10", 2: "2"}, "test": {9: "2"}}
+
+
+def test_metadata_without_labels_leaves_class_folders_as_they_are(tmp_path):
+    write_images(tmp_path / "a", "x"), write_images(tmp_path / "b", "x", 1)
+    (tmp_path / "metadata.csv").write_text("file_name,caption\na/0.png,dark\nb/0.png,darker\n")
+    assert read(tmp_path) == {"train": {0: "a", 1: "b"}}
+
+
+@pytest.mark.parametrize("names", [("train", "test"), ("Training set", "seg_val"), ("train", "val", "extra")])
+def test_a_splits_name_is_never_a_class(tmp_path, names):
+    for name in names:
+        write_images(tmp_path / name, "xx")
+    with pytest.raises(InputError, match="are splits, not classes"):
+        read(tmp_path)
+
+
+def test_classes_may_have_a_splits_word_in_their_names(tmp_path):
+    for number, name in enumerate(["bullet train", "cat", "test tube"]):
+        write_images(tmp_path / name, "x", number)
+    assert read(tmp_path) == {"train": {0: "bullet train", 1: "cat", 2: "test tube"}}
+
+
+def test_every_part_of_a_split_is_read(tmp_path, data, caplog):
+    splits = ["train_a", "train_b", "val_id", "val_ood", "extra"]
+    for number in range(len(splits)):
+        write_parquet(tmp_path / "data" / f"{number}.parquet", "ab", 2 * number)
+    write_card(tmp_path, {"default": {split: f"data/{n}.parquet" for n, split in enumerate(splits)}})
+    assert read(data) == {"train": dict(enumerate("abab")), "validation": dict(enumerate("abab", 4))}
+    assert "extra" in caplog.text
+
+
+def test_a_config_is_asked_for_and_chosen(tmp_path, data):
+    write_parquet(tmp_path / "organ" / "train.parquet", "ab")
+    write_parquet(tmp_path / "path" / "train.parquet", "cd", 5)
+    with pytest.raises(InputError, match="each hold a train split"):
+        read(tmp_path)
+    write_card(tmp_path, {name: {"train": f"{name}/train*"} for name in ("organ", "path")})
+    with pytest.raises(InputError, match="several configs: organ, path. Choose one, as in .*:organ"):
+        read(data)
+    with pytest.raises(InputError, match="no config skin, only organ, path"):
+        read(f"{data}:skin")
+    assert read(f"{data}:path") == {"train": {5: "c", 6: "d"}}
+    assert hub_name(f"{data}:path") == (data if data == "owner/name" else None)
+
+
+@pytest.mark.parametrize("labels_in", ["metadata", "folders"])
+def test_zipped_images_are_read(tmp_path, tmp_path_factory, data, labels_in):
+    rows = write_images(images := tmp_path_factory.mktemp("images"), "abb")
+    with zipfile.ZipFile(tmp_path / "train.zip", "w") as archive:
+        for name, label in rows.to_numpy():
+            archive.write(images / name, name if labels_in == "metadata" else f"{label}/{name}")
+        if labels_in == "metadata":
+            archive.writestr("metadata.csv", rows.to_csv(index=False))
+    assert read(data) == {"train": {0: "a", 1: "b", 2: "b"}}
+
+
+def test_one_zip_file_may_hold_every_split(tmp_path, tmp_path_factory):
+    write_images(images := tmp_path_factory.mktemp("images"), "xxx")
+    with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
+        for number, folder in enumerate(["train/a", "train/b", "test/b"]):
+            archive.write(images / f"{number}.png", f"pets/{folder}/{number}.png")
+    assert read(tmp_path) == {"train": {0: "a", 1: "b"}, "test": {2: "b"}}
+
+
+def test_codes_are_two_classes_and_spellings_of_a_number_one(tmp_path):
+    def examples(labels):
+        write_images(tmp_path, labels).to_csv(tmp_path / "labels.csv", index=False)
+        return load_splits(tmp_path, ColumnChoice())["train"]
+
+    found = examples(["1.1", "1.10", "1", "1.0", "1,0", "0.50", "0,5"])
+    assert [found.classes[x] for x in found.labels] == ["1.1", "1.10", "1", "1", "1", "0.5", "0.5"]
+    assert examples(["1.10", "2.50", "3.0"]).relabel(("1.1", "1.10", "2.5", "3"), "a model").labels.tolist() == [
+        1,
+        2,
+        3,
+    ]
+    with pytest.raises(InputError, match="has the class '1.10'"):
+        examples(["1.1", "1.10"]).relabel(("1.1", "2"), "a model")
+
+
+def test_a_run_inside_its_data_resumes(classes, quick, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(classes(tmp_path))
+    (tmp_path / "runs").mkdir()
+    step = Trainer.training_step
+
+    def stop_halfway(trainer, *arguments):
+        if trainer.state.global_step > 12:
+            raise KeyboardInterrupt
+        return step(trainer, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "training_step", stop_halfway)
+        train(".", "runs/a", quick)
+    with caplog.at_level("INFO", "nuvit_hf"):
+        train(".", "runs/a", quick)
+    assert "Resuming from step" in caplog.text
+    assert list(json.loads((tmp_path / "runs/a/config.json").read_text())["label2id"]) == ["across", "down"]
+    shutil.move(tmp_path / "runs", tmp_path / "old")
+    assert load_splits(".", ColumnChoice())["train"].classes == ("across", "down")
