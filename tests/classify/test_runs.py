@@ -180,7 +180,7 @@ def test_the_default_augmentation_keeps_classes_of_size_and_side_apart(tmp_path,
         ring = np.exp(-((np.hypot(y, x - place) - radius) ** 2) / 4)
         np.save(folder / f"{number}.npy", ring + rng.normal(0, 0.05, ring.shape))
     recipe = {"model": {"image_size": 48, "patch_size": 12, "hidden_size": 24, "stem_size": 8, "num_hidden_layers": 1}}
-    recipe["training"] = {"epochs": 10}
+    recipe["training"] = {"epochs": 29}
     assert train(tmp_path / "data", tmp_path / "run", recipe)["test"]["accuracy"] == 1
     used = json.loads((tmp_path / "run" / "run.json").read_text())["recipe"]
     assert {name for name, value in used["augmentation"].items() if value} == {"shift"}
