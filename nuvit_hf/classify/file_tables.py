@@ -62,13 +62,19 @@ def _split_of_rows(table: pd.DataFrame, origin: Path) -> pd.Series:
     return splits
 
 
-def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, options: KSpaceOptions) -> Splits:
-    """Turn `read_table`'s rows into splits. A test split with no labels at all is left out."""
-    label_column, group_column = columns.find(list(table.columns), LABEL_COLUMNS, str(origin))
+def labelled_rows(table: pd.DataFrame, origin: Path, label_column: str) -> tuple[pd.DataFrame, pd.Series]:
+    """Return `read_table`'s rows with labels spelled alike, and their splits, less a test split with no labels."""
     splits = _split_of_rows(table, origin)
     if (splits != "test").any() and (table[label_column][splits == "test"] == "").all():
         table, splits = table[splits != "test"], splits[splits != "test"]
-    labels, classes = encode_labels(_filled(table[label_column], origin).to_numpy(str))
+    return table.assign(**{label_column: _filled(table[label_column], origin)}), splits
+
+
+def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, options: KSpaceOptions) -> Splits:
+    """Turn `read_table`'s rows into splits."""
+    label_column, group_column = columns.find(list(table.columns), LABEL_COLUMNS, str(origin))
+    table, splits = labelled_rows(table, origin, label_column)
+    labels, classes = encode_labels(table[label_column].to_numpy(str))
     source = FileSource(table_entries(table, origin, options))
     paths = [entry.path.absolute() for entry in source.entries]
     _refuse_spanning("file", [path.resolve() for path in paths], splits, origin)

@@ -13,8 +13,10 @@ from torch.nn.functional import cross_entropy
 from transformers import set_seed
 
 from nuvit_hf.classify.augmentation import Draws
+from nuvit_hf.classify.copies import pixel_keys
 from nuvit_hf.classify.inference import Answers, best_answers, class_names, compute_logits, fixed_inputs
 from nuvit_hf.classify.recipe import ClassificationRecipe, classification_defaults, for_fine_tuning
+from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.cryoem.class_volumes import slice_classifier
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.metrics.classification import RANKED, score_rankings
@@ -191,6 +193,18 @@ class ClassifierFitting:
         places = np.split(np.arange(len(rows)), np.cumsum([len(part) for part in parts[:-1]], dtype=int))
         self.decoded |= {name: BatchedArrays(arrays, own) for name, own in zip(names, places, strict=True)}
 
+    def pixel_keys(self) -> dict[str, NDArray[np.uint64]]:
+        """Return each split's keys, from its decoded images. Particles have none."""
+
+        def keys(split: BatchedArrays, step: int) -> NDArray[np.uint64]:
+            return sweep(
+                lambda chunks: ({"keys": pixel_keys(split.take(x))} for x in chunks), split.rows, step, "Comparing"
+            )["keys"]
+
+        if not isinstance(source := self.splits["train"].source, ImageSource):
+            return {}
+        return {name: keys(split, source.chunk_size(self.processor)) for name, split in self.decoded.items()}
+
     def fit(
         self,
         names: Sequence[str],
@@ -205,7 +219,7 @@ class ClassifierFitting:
         arrays, rows = self.decoded[names[0]].arrays, np.concatenate([self.decoded[name].rows for name in names])
         black = -self.processor.image_mean[0] / self.processor.image_std[0]
         task = classification_task(
-            recipe, arrays["labels"][rows], self.splits["train"].classes, black, self.model.device
+            recipe, arrays["labels"][rows], self.splits["train"].grade_names, black, self.model.device
         )
         places = watched if isinstance(watched, np.ndarray) else slice(watched)
         validation = BatchedArrays(self.decoded["validation"].arrays, self.decoded["validation"].rows[places])

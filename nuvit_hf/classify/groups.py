@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def _codes(cells: pd.Series) -> Codes:
     """Number a column's values, whatever their letter case. Each blank cell gets a number of its own."""
     codes, values = pd.factorize(cells)
-    text = pd.Series(values).astype(str).str.strip().str.casefold()
+    text = pd.Series(values).astype(str).str.normalize("NFKC").str.strip().str.casefold()
     codes = np.append(pd.factorize(text.mask(text.isin(["", "na", "n/a", "nan", "null", "?", "-"])))[0], -1)[codes]
     return np.where(codes < 0, len(values) + np.arange(len(codes)), codes)
 
@@ -56,7 +56,8 @@ def _join_columns(
     """Join the groups by each column whose repeated values keep one label. Return them, and the columns that did."""
     has_subjects, used = first_column(cells.columns, PERSON_COLUMNS) is not None, []
     columns = {name: _codes(cells[name]) for name in cells.columns if not is_named_as_label(name)}
-    for name in sorted(columns, key=lambda name: -len(np.unique(columns[name]))):
+    # The finest first and, of equals, one that is named as an identifier.
+    for name in sorted(columns, key=lambda x: (-len(np.unique(columns[x])), "id" not in x.lower(), x.lower())):
         codes = columns[name]
         if (luck := _luck(codes, labels)) > _LUCK:
             continue

@@ -1,8 +1,6 @@
-"""Image data sets in the Hub's layout: by name, or as local parquet, zip or metadata files."""
+"""Image data sets in the Hub's layout: by name, or as local parquet or zip files."""
 
-import glob
 import logging
-import os
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,13 +14,13 @@ import pandas as pd
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from nuvit_hf.classify.columns import LABEL_COLUMNS, SPLIT_COLUMNS, ColumnChoice, first_column
+from nuvit_hf.classify.columns import LABEL_COLUMNS, ColumnChoice
 from nuvit_hf.classify.groups import with_found_groups
 from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.io.errors import InputError, abbreviate, first_line
-from nuvit_hf.io.files import first_bytes, natural_order, reading
+from nuvit_hf.io.files import natural_order, reading
 from nuvit_hf.io.images import Picture, decode_image, read_image
-from nuvit_hf.train.examples import Examples, content_key, encode_labels, label_spelling
+from nuvit_hf.train.examples import Examples, content_key, encode_labels
 from nuvit_hf.train.rows import Rows
 from nuvit_hf.train.splits import Splits, refuse_splits_as_classes, split_named
 
@@ -95,7 +93,7 @@ def read_hub(name: str, config: str | None, columns: ColumnChoice) -> Splits:
             f"{name} is no file or folder here, and could not be loaded from the Hub ({cause}). "
             "Check the name and your connection."
         ) from error
-    return _label(_joined_parts(tables, name), name, columns)
+    return labelled_splits(_joined_parts(tables, name), name, columns)
 
 
 def _load(*name: str) -> datasets.DatasetDict:
@@ -155,15 +153,17 @@ def _by_split(parts: dict[str, Any]) -> dict[str, list[Any]]:
     return {split: members for split, members in by_split.items() if split}
 
 
-def _files_by_split(root: Path, files: list[Path]) -> dict[str, list[str]]:
+def files_by_split(root: Path, files: list[Path]) -> dict[str, list[str]]:
+    """Sort files by the split that their paths below `root` name."""
     return _by_split({str(path.relative_to(root)): str(path.absolute()) for path in files})
 
 
 @contextmanager
-def _loading(what: str, fix: str) -> Iterator[None]:
+def loading_table(what: str, fix: str) -> Iterator[None]:
+    """Turn the errors of `datasets` about files into an `InputError`."""
     try:
         yield
-    except (ValueError, KeyError, zipfile.BadZipFile, datasets.exceptions.DatasetGenerationError) as error:
+    except (ValueError, LookupError, zipfile.BadZipFile, datasets.exceptions.DatasetGenerationError) as error:
         raise InputError(
             f"{what} cannot be read as one table ({first_line(error.__cause__ or error)}). {fix}"
         ) from error
@@ -182,71 +182,28 @@ def read_parquet(root: Path, files: list[Path], columns: ColumnChoice) -> Splits
         split = None if split_named(top) or "=" in top else split_named("/".join(rest))
         if split and (other := folders.setdefault(split, root / top)) != root / top:
             raise InputError(f"{other} and {root / top} each hold a {split} split, as configs do. Give one of them.")
-    with _loading(f"The parquet files in {root}", "Give a folder whose files all have rows and the same columns."):
-        tables = {split: [datasets.Dataset.from_parquet(x)] for split, x in _files_by_split(root, files).items()}
-    return _label(tables, str(root), columns)
+    with loading_table(f"The parquet files in {root}", "Give a folder whose files all have rows and the same columns."):
+        tables = {split: [datasets.Dataset.from_parquet(x)] for split, x in files_by_split(root, files).items()}
+    return labelled_splits(tables, str(root), columns)
 
 
 def read_archives(root: Path, files: list[Path], columns: ColumnChoice) -> Splits:
     """Read zip files of images, with class folders or a metadata file inside."""
-    with _loading(f"The zip files in {root}", "Unpack them."):
-        tables = datasets.load_dataset("imagefolder", data_files=_files_by_split(root, files), drop_labels=True)
-    return _label(_joined_parts(tables, str(root)), str(root), columns)
+    with loading_table(f"The zip files in {root}", "Unpack them."):
+        tables = datasets.load_dataset("imagefolder", data_files=files_by_split(root, files), drop_labels=True)
+    return labelled_splits(_joined_parts(tables, str(root)), str(root), columns)
 
 
-def read_metadata(root: Path, files: list[Path], columns: ColumnChoice) -> Splits | None:
-    """Read the images that metadata files list. Return None if none of them has both file names and labels."""
-    tables: dict[str, list[datasets.Dataset]] = defaultdict(list)
-    for split, paths in _files_by_split(root, files).items():
-        for path in map(Path, paths):
-            table = _metadata_table(path)
-            if table and first_column(table.column_names, [columns.label, columns.usual_label, *LABEL_COLUMNS]):
-                own = _listed_splits(table, root) if path.parent == root.absolute() else None
-                for name in [split] if own is None else np.unique(own).tolist():
-                    tables[name].append(table if own is None else table.select(np.flatnonzero(own == name)))
-    return _label(tables, str(root), columns, is_text=files[0].suffix == ".csv") if tables else None
-
-
-def _metadata_table(path: Path) -> datasets.Dataset | None:
-    """Return None for a file that is not in the layout of `datasets`."""
-    with _loading(str(path), "Save it in UTF-8, with file names relative to it. A CSV file needs commas."):
-        start = first_bytes(path, 2**16)
-        if b"file_name" not in (
-            str(pyarrow.parquet.read_schema(path)).encode() if path.suffix == ".parquet" else start
-        ):
-            return None
-        features = None
-        if path.suffix == ".csv":  # as text, since pandas would read the labels 1.1 and 1.10 as one number
-            names = [name for name in pd.read_csv(path, nrows=0).columns if name != "file_name"]
-            if not any(name.endswith("_file_name") for name in names):
-                features = datasets.Features(dict.fromkeys(names, datasets.Value("string")), image=datasets.Image())
-        return datasets.load_dataset(
-            "imagefolder", data_files=[glob.escape(str(path))], features=features, split="train"
-        )
-
-
-def _listed_splits(table: datasets.Dataset, root: Path) -> NDArray[np.str_] | None:
-    """Return each row's split, if one metadata file names them all: in a column, or by its files' top folders."""
-    cells = table.with_format("arrow")
-    if column := first_column(table.column_names, SPLIT_COLUMNS):
-        names = cells[column].to_pylist()
-    else:
-        paths = (cell["path"] if cell else "" for cell in cells[_image_column(table, str(root))].to_pylist())
-        names = [next(iter(Path(os.path.relpath(path or root, root)).parent.parts), "") for path in paths]
-    splits = {name: split_named(str(name)) for name in set(names)}
-    return None if None in splits.values() else np.array([splits[name] for name in names])
-
-
-def _label(parts: dict[str, list[datasets.Dataset]], data: str, columns: ColumnChoice, is_text: bool = False) -> Splits:
-    """Join each split's tables, less those whose labels are withheld. `is_text` is for cells that people typed."""
+def labelled_splits(parts: dict[str, list[datasets.Dataset]], data: str, columns: ColumnChoice) -> Splits:
+    """Join each split's tables, less those whose labels are withheld."""
     splits, others = {}, {}
     for split, tables in parts.items():
         origin = f"{data} ({split})"
         if len(tables) > 1:
-            tables = [table for table in tables if _examples(table, origin, columns, is_text)]
-            with _loading(f"The parts of {origin}", "Give them the same columns."):
+            tables = [table for table in tables if _examples(table, origin, columns)]
+            with loading_table(f"The parts of {origin}", "Give them the same columns."):
                 tables = tables and [datasets.concatenate_datasets(tables)]
-        if tables and (examples := _examples(tables[0], origin, columns, is_text)):
+        if tables and (examples := _examples(tables[0], origin, columns)):
             splits[split], others[split] = examples, _other_cells(tables[0], origin, columns)
     if not splits:
         raise InputError(f"{data} has no labelled train, validation or test split. Check its splits and labels.")
@@ -255,7 +212,8 @@ def _label(parts: dict[str, list[datasets.Dataset]], data: str, columns: ColumnC
     return with_found_groups(splits, others)
 
 
-def _image_column(table: datasets.Dataset, origin: str) -> str:
+def image_column(table: datasets.Dataset, origin: str) -> str:
+    """Return the first column of images."""
     for field in table.data.schema:
         if pyarrow.types.is_struct(field.type) and {"bytes", "path"} <= set(field.type.names):
             return field.name
@@ -281,9 +239,9 @@ def _other_cells(table: datasets.Dataset, origin: str, columns: ColumnChoice) ->
     return pd.DataFrame({name: cells[name].to_pandas() for name in names}, range(len(table)))
 
 
-def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice, is_text: bool) -> Examples | None:
+def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Examples | None:
     """Return None for a split whose labels are all withheld."""
-    source, class_labels = TableImages(table, _image_column(table, origin), origin), _class_columns(table)
+    source, class_labels = TableImages(table, image_column(table, origin), origin), _class_columns(table)
     column, group_column = _label_and_group(table, origin, columns)
     cells = table.with_format("arrow")
     values = cells[column].to_pandas()
@@ -298,8 +256,6 @@ def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice, is_te
         raise InputError(f"{source.names([blank.argmax()])[0]}: {column} is blank. Label the row, or leave it out.")
     if values.dtype.kind == "f" and (values % 1).any():
         raise InputError(f"{origin}: {column} holds fractions, where classes are expected. Use --label-column.")
-    if is_text:
-        values = values.str.strip().map(label_spelling)
     if column in class_labels:  # `datasets` makes these from the names of folders
         refuse_splits_as_classes(table.features[column].names, origin)
     labels, classes = (

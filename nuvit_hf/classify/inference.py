@@ -60,12 +60,15 @@ def classify(
     source: Source,
     rows: Rows,
     keep: Keep = all_logits,
+    look: Callable[[Batch], object] = lambda batch: None,
 ) -> NDArray[Any]:
-    """Return what is kept of the `(len(rows), num_labels)` logits, reading the inputs as they are needed."""
+    """Return what is kept of the `(len(rows), num_labels)` logits. `look` is shown each batch as it is read."""
     source.check_fits(model.nuvit, processor)
 
     def read(chunks: list[Rows]) -> Iterator[Batch]:
-        return fixed_inputs(model, source.inputs(chunks, processor, model.device))
+        for batch in fixed_inputs(model, source.inputs(chunks, processor, model.device)):
+            look(batch)
+            yield batch
 
     return compute_logits(model, read, rows, source.chunk_size(processor), keep)
 

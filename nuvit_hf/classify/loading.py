@@ -51,12 +51,13 @@ def labelled_particles(particles: Particles, columns: ColumnChoice) -> Examples:
         raise InputError(f"{particles.path}: {label} does not hold one class for each particle. Use --label-column.")
     groups = particles.column(group) if group else particles.independent_units
     grouped_by = (group,) if group else ("shared pixels",) if len(np.unique(groups)) < len(groups) else ()
-    return Examples(ParticleSource(particles), np.arange(len(particles)), *encode_labels(values), groups, grouped_by)
+    source, rows = ParticleSource(particles), np.arange(len(particles))
+    return Examples(source, rows, *encode_labels(values), groups, grouped_by, may_be_grades=False)
 
 
-def _tables() -> ModuleType:
-    """Import the reader of the Hub's layout on first use: `datasets` takes a second to load."""
-    return import_module("nuvit_hf.classify.hub")
+def _tables(module: str = "hub") -> ModuleType:
+    """Import a reader of the Hub's layout on first use: `datasets` takes a second to load."""
+    return import_module(f"nuvit_hf.classify.{module}")
 
 
 def _table_at(path: Path) -> Path | None:
@@ -116,7 +117,7 @@ def load_splits(
     if _has_configs(path) and (splits := _tables().read_download(path, columns)):
         return splits
     metadata = [file for file in found if file.name in _METADATA]
-    if metadata and (splits := _tables().read_metadata(path, metadata, columns)):
+    if metadata and (splits := _tables("metadata_files").read_metadata(path, metadata, columns)):
         return splits
     if parts:
         return _tables().read_parquet(path, parts, columns)

@@ -99,6 +99,12 @@ class Examples:
     classes: tuple[str, ...]
     groups: NDArray[Any] | None = None
     grouped_by: tuple[str, ...] = ()
+    may_be_grades: bool = True
+
+    @property
+    def grade_names(self) -> tuple[str, ...]:
+        """The names from which scores may tell an order of the classes. A particle's class number has none."""
+        return self.classes if self.may_be_grades else ()
 
     def __len__(self) -> int:
         return len(self.rows)

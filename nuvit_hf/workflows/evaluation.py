@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nuvit_hf.classify.columns import ColumnChoice
-from nuvit_hf.classify.copies import VALIDATED_ON
+from nuvit_hf.classify.copies import KNOWN_EXAMPLES, pixel_keys
 from nuvit_hf.classify.inference import best_answers, class_names, classify
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
+from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions, separate
@@ -20,6 +21,7 @@ from nuvit_hf.metrics.classification import score_rankings
 from nuvit_hf.models.devices import Device
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
+from nuvit_hf.train.batches import Batch
 from nuvit_hf.train.examples import Examples
 from nuvit_hf.train.hardware import choose_device, enough_memory
 from nuvit_hf.train.saved_models import load_config, load_model
@@ -70,16 +72,45 @@ def evaluate(
     recipe = ClassificationRecipe(**record["recipe"]) if record else ClassificationRecipe()
     columns = ColumnChoice(label_column, usual_label=recipe.data.label_column, usual_group=recipe.data.group_by)
     splits = load_splits(data, columns, **files)
-    name, examples = _unseen_split(splits, Path(model))
-    left_out = {"left_out": count} if name in splits and (count := len(splits[name]) - len(examples)) else {}
+    name: str = next(name for name in ("test", "validation", "train") if name in splits)
+    known, total = _known_keys(Path(model), name), len(splits[name])
+    examples = _without(splits[name], _seen(splits, name, Path(model), known), model)
     examples = examples.relabel(class_names(classifier.config), str(model))
     ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes), device)
-    answers = classify(classifier, processor, examples.source, examples.rows, best_answers(classifier.config))
-    scores = score_rankings(answers["label"], examples.labels, examples.classes)
-    return {"split": name, "count": len(examples), **left_out, **scores, **ceiling}
+    keys: list[NDArray[np.uint64]] = []
+
+    def look(batch: Batch) -> None:
+        if len(known) and isinstance(splits[name].source, ImageSource):
+            keys.append(pixel_keys(batch))
+
+    answers = classify(classifier, processor, examples.source, examples.rows, best_answers(classifier.config), look)
+    if keys:  # a copy in another format shows only once it is decoded
+        copies = np.isin(np.concatenate(keys), known)
+        examples, answers = _without(examples, copies, model), answers[~copies]
+    counts = {"count": len(examples)}
+    if name == "train":
+        name = "all" if len(examples) == total else "unseen"
+    elif len(examples) < total:
+        counts["left_out"] = total - len(examples)
+        logger.warning(
+            "Left out %d of the %s split's %d examples: copies from another split, or subjects seen in training.",
+            counts["left_out"],
+            name,
+            total,
+        )
+    scores = score_rankings(answers["label"], examples.labels, examples.grade_names)
+    return {"split": name, **counts, **scores, **ceiling}
 
 
-def _seen(splits: Splits, name: str, model: Path) -> NDArray[np.bool_]:
+def _known_keys(model: Path, split: str) -> NDArray[np.uint64]:
+    """Return the keys that rule an example of this split out, beyond those of the files that a run was trained on."""
+    if not (model / KNOWN_EXAMPLES).is_file():
+        return np.zeros(0, np.uint64)
+    with np.load(model / KNOWN_EXAMPLES) as known:
+        return np.concatenate([known["trained"], known["validated"]]) if split == "test" else known["trained"]
+
+
+def _seen(splits: Splits, name: str, model: Path, known: NDArray[np.uint64]) -> NDArray[np.bool_]:
     """Mark a split's examples that are copies from an earlier split, or share a group with what was trained on.
 
     A run knows its own splits' keys. For any other model, the data's other splits are read.
@@ -98,26 +129,13 @@ def _seen(splits: Splits, name: str, model: Path) -> NDArray[np.bool_]:
             if other.groups is not None and len(kin := other.select(np.isin(other.groups, examples.groups))):
                 groups.append(np.asarray(kin.groups)[np.isin(kin.keys, trained_on)])
         seen |= np.isin(examples.groups, np.concatenate(groups))
-    if name == "test" and (model / VALIDATED_ON).is_file() and others:
-        seen |= np.isin(examples.keys, np.load(model / VALIDATED_ON))
-    return seen
+    return seen | np.isin(examples.keys, known)
 
 
-def _unseen_split(splits: Splits, model: Path) -> tuple[str, Examples]:
-    name: str = next(name for name in ("test", "validation", "train") if name in splits)
-    examples, seen = splits[name], _seen(splits, name, model)
+def _without(examples: Examples, seen: NDArray[np.bool_], model: str | Path) -> Examples:
     if seen.all():
         raise InputError(
             f"{model} was trained on every one of these examples, or on its subject, or they are copies from another "
             "split. Give data that it has not seen."
         )
-    if name == "train":
-        name = "unseen" if seen.any() else "all"
-    elif seen.any():
-        logger.warning(
-            "Leaving out %d of the %s split's %d examples: copies from another split, or subjects seen in training.",
-            seen.sum(),
-            name,
-            len(seen),
-        )
-    return name, examples.select(~seen)
+    return examples.select(~seen)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nuvit_hf.classify.columns import ColumnChoice
-from nuvit_hf.classify.copies import VALIDATED_ON, find_copies, splits_to_score
+from nuvit_hf.classify.copies import KNOWN_EXAMPLES, find_copies, splits_to_score, too_many_copies
 from nuvit_hf.classify.fitting import ClassifierFitting, Pretrained, resolve_recipe
 from nuvit_hf.classify.inference import Answers
 from nuvit_hf.classify.loading import hub_name, load_splits
@@ -87,7 +87,10 @@ def train(
             logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
             # The test split is decoded too, so that a bad file stops the run now.
             fitting = ClassifierFitting(splits, resolved, out / CHECKPOINTS, chosen, start)
-            copies = find_copies(splits)
+            pixel_keys = fitting.pixel_keys()
+            copies = find_copies({name: x.keys for name, x in splits.items()}, pixel_keys)
+            if copies["validation"].all():
+                raise too_many_copies(data)
             record = record | {
                 "hub_data": hub_name(data),
                 "grouped_by": list(splits["train"].grouped_by),
@@ -96,7 +99,8 @@ def train(
             }
             for note in score_notes(record):
                 logger.warning(note)
-            return _run(fitting, resolved, out, record, {name: ~x for name, x in copies.items() if not x.all()})
+            scored = {name: ~x for name, x in copies.items() if not x.all()}
+            return _run(fitting, resolved, out, record, scored, pixel_keys)
 
 
 def _with_refit(given: ClassificationRecipe, found: Splits, splits: Splits, data: str | Path) -> ClassificationRecipe:
@@ -112,7 +116,7 @@ def _intervals(examples: Examples, answers: Answers) -> Record:
     """Resample the groups if there are enough of them, and otherwise the examples."""
     count = None if examples.groups is None else len(np.unique(examples.groups))
     groups = np.arange(len(examples)) if examples.groups is None or (count or 0) < FEWEST_GROUPS else examples.groups
-    return {"groups": count, "scores": score_intervals(answers["label"], examples.labels, examples.classes, groups)}
+    return {"groups": count, "scores": score_intervals(answers["label"], examples.labels, examples.grade_names, groups)}
 
 
 def _run(
@@ -121,6 +125,7 @@ def _run(
     out: Path,
     record: Record,
     scored: dict[str, NDArray[np.bool_]],
+    pixel_keys: dict[str, NDArray[np.uint64]],
 ) -> Record:
     """Train, finish the run folder and return the scores of the `scored` examples. Only the main process gets them."""
     model, processor, splits, trained_on = fitting.model, fitting.processor, fitting.splits, ["train"]
@@ -138,13 +143,21 @@ def _run(
     if not go_on_alone():
         return {}
     held = {name: splits[name].select(scored[name]) for name in answers}
-    record["results"] = {name: score_rankings(answers[name]["label"], x.labels, x.classes) for name, x in held.items()}
+    record["results"] = {
+        name: score_rankings(answers[name]["label"], x.labels, x.grade_names) for name, x in held.items()
+    }
     record["intervals"] = {name: _intervals(x, answers[name]) for name, x in held.items()}
     record["history"] = history
     report = classification_report(out.resolve().name, record, held["validation"], answers["validation"], processor)
     with finishing(out, record, recipe, model, processor) as folder:
         np.save(folder / TRAINED_ON, np.concatenate([splits[name].keys for name in trained_on]))
-        np.save(folder / VALIDATED_ON, splits["validation"].keys)
+        if pixel_keys:
+            validated = np.concatenate([splits["validation"].keys, pixel_keys["validation"]])
+            np.savez(
+                folder / KNOWN_EXAMPLES,
+                trained=np.concatenate([pixel_keys[x] for x in trained_on]),
+                validated=validated,
+            )
         (folder / "report.html").write_text(report, encoding="utf-8")
     return record["results"]
 

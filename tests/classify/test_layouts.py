@@ -77,8 +77,17 @@ def test_one_metadata_file_may_list_every_split_and_its_codes_stay_apart(tmp_pat
         "test": write_images(tmp_path / "test", "2", 9),
     }
     rows = pd.concat([x.assign(file_name=f"{name}/" + x["file_name"]) for name, x in parts.items()])
-    rows.to_csv(tmp_path / "metadata.csv", index=False, encoding="utf-8-sig")
+    rows.to_csv(tmp_path / "metadata.csv", index=False, sep=";", encoding="utf-8-sig")
     assert read(tmp_path) == {"train": {0: "1.1", 1: "1.10", 2: "2"}, "test": {9: "2"}}
+
+
+def test_a_split_column_of_a_metadata_file_is_obeyed_or_refused(tmp_path):
+    rows = write_images(tmp_path, "abb")
+    rows.assign(split=["train", "train", "Test"]).to_json(tmp_path / "metadata.jsonl", orient="records", lines=True)
+    assert read(tmp_path) == {"train": {0: "a", 1: "b"}, "test": {2: "b"}}
+    rows.assign(split=["train", "later", "test"]).to_json(tmp_path / "metadata.jsonl", orient="records", lines=True)
+    with pytest.raises(InputError, match="split is 'later'"):
+        read(tmp_path)
 
 
 def test_metadata_without_labels_leaves_class_folders_as_they_are(tmp_path):

@@ -118,8 +118,17 @@ def test_copies_within_the_data_are_held_out_together(classes, tmp_path):
     for path in list(classes(tmp_path / "data").glob("*/*.png")):
         shutil.copy(path, path.with_name(f"copy-{path.name}"))
     train(tmp_path / "data", tmp_path / "run", BRIEF)
-    trained_on, held = (np.load(tmp_path / "run" / f"{name}_on.npy") for name in ("trained", "validated"))
-    assert len(held) == 4 and not set(trained_on) & set(held)
+    assert len(set(np.load(tmp_path / "run" / "trained_on.npy"))) == 22  # of 24 images, each of which is there twice
+    assert evaluate(tmp_path / "run", tmp_path / "data")["count"] == 4
+
+
+def test_a_copy_in_another_format_is_a_copy(trained, tmp_path):
+    data = shutil.copytree(trained[1], tmp_path / "data")
+    for path in (data / "Train" / "down").iterdir():
+        Image.open(path).save(data / "test" / "down" / f"{path.stem}.bmp")
+    train(data, tmp_path / "run", BRIEF)
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["copies"] == {"test": 12}
+    assert evaluate(trained[0], data).items() >= {"count": 10, "left_out": 12}.items()
 
 
 def write_noise(folder, sides, types):

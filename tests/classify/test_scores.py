@@ -3,6 +3,7 @@ import tracemalloc
 import datasets
 import numpy as np
 import pytest
+import starfile
 import torch
 from sklearn import metrics
 
@@ -58,6 +59,15 @@ def test_the_metric_takes_classes_logits_and_rankings(form, count):
 def test_the_metric_refuses_what_is_no_class(predictions):
     with pytest.raises(InputError, match="are not classes"):
         ClassificationScores().compute(predictions=predictions, references=[0, 1])
+
+
+def test_particles_class_numbers_are_not_grades(project, tmp_path):
+    star = project(count=120)
+    table = starfile.read(star)
+    table["particles"]["rlnClassNumber"] = np.arange(120) % 3 + 1
+    starfile.write(table, star)
+    recipe = {"model": {"token_kind": "spectral", "image_size": 16, "hidden_size": 8}, "training": {"epochs": 0.1}}
+    assert "quadratic_kappa" not in train(star, tmp_path, recipe)["validation"] | evaluate(tmp_path, star)
 
 
 def test_no_command_holds_every_class_for_every_example(tmp_path):
