@@ -96,7 +96,9 @@ def _parse(path: Path, size: int, version: tuple[int, ...]) -> Header:
             return Header((), patient)
         keyword = next(name for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData") if name in dataset)
         stored = dataset.get_item(keyword, keep_deferred=True)
-        layout = pydicom.pixels.as_pixel_options(dataset, pixel_keyword=keyword, pixel_vr=stored.VR)
+        layout = pydicom.pixels.as_pixel_options(
+            dataset, pixel_keyword=keyword, pixel_vr=stored.VR, correct_unused_bits=True
+        )
         count = layout["number_of_frames"]
         check_size(path, (count, layout["rows"], layout["columns"]))
         if count > size:
@@ -120,7 +122,7 @@ def read_pixels(path: Path) -> NDArray[Any]:
             if syntax.is_deflated
             else file.read(length)
         )
-        values, _ = decoder_for(syntax).as_array(stored, correct_unused_bits=True, **layout)
+        values, _ = decoder_for(syntax).as_array(stored, **layout)
         if layout["photometric_interpretation"] == "PALETTE COLOR":
             values = pydicom.pixels.apply_color_lut(values, pydicom.dcmread(path, force=True, stop_before_pixels=True))
         values = values.reshape(len(frames), *frames[0].shape, -1)
