@@ -11,7 +11,7 @@ from nuvit_hf.cryoem.projection import Projector
 from nuvit_hf.cryoem.source import as_particles
 from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.maps import read_map
+from nuvit_hf.io.maps import has_map_name, read_map
 from nuvit_hf.metrics.classification import score_logits
 from nuvit_hf.models.particle_batch import ParticleBatch
 from nuvit_hf.models.particle_slicing import even_size
@@ -47,8 +47,8 @@ def log_likelihoods(volumes: torch.Tensor, stream: ParticleStream, rows: Rows) -
 
 def read_true_volume(folder: Path, class_name: str) -> torch.Tensor:
     """Return a class's `(D, D, D)` map from the truth folder of `nuvit simulate particles`."""
-    for path in sorted(folder.glob("volume_*.mrc")):
-        if path.stem.removeprefix("volume_").lstrip("0") == class_name:
+    for path in sorted(filter(has_map_name, folder.glob("volume_*"))):
+        if path.name.partition(".")[0].removeprefix("volume_").lstrip("0") == class_name:
             return torch.from_numpy(read_map(path, cube=True).density)
     raise InputError(f"{folder} has no volume for the class {class_name}. Give the truth folder of these particles.")
 

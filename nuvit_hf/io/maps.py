@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import NamedTuple
 
 import mrcfile
 import numpy as np
-from mrcfile.mrcmemmap import MrcMemmap
+from mrcfile.bzip2mrcfile import Bzip2MrcFile
+from mrcfile.gzipmrcfile import GzipMrcFile
+from mrcfile.mrcfile import MrcFile
 from mrcfile.utils import dtype_from_mode
 
-from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.files import atomic_path, refuse_existing
+from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.io.files import atomic_path, first_bytes, refuse_existing
 
 REAL_MODES = (0, 1, 2, 6, 12)
 
@@ -23,13 +26,46 @@ MASK_OVERSHOOT = 0.25
 MASK_LOSS = 0.02
 
 
+def has_map_name(path: Path) -> bool:
+    """Tell by its name whether a file is in the MRC format, compressed or not."""
+    return path.name.lower().removesuffix(".gz").removesuffix(".bz2").endswith((".mrc", ".map", ".ccp4"))
+
+
+def is_compressed(path: Path) -> bool:
+    """Tell gzip and bzip2 files by their first bytes, whatever their names."""
+    return first_bytes(path, 3) in (b"\x1f\x8b\x08", b"BZh")
+
+
 @contextmanager
-def open_mrc(path: str | Path) -> Iterator[MrcMemmap]:
-    """Yield a read-only memory map of a real-valued MRC file whose data are all there.
+def open_mrc(path: str | Path) -> Iterator[MrcFile]:
+    """Yield a real-valued MRC file whose data are all there: a read-only memory map or, if compressed, unpacked.
 
     Headers without the `MAP ` tag or a machine stamp, as older programs write them, are accepted.
     Copy what you need from `.data` inside the block: any view of it keeps the mapping alive.
     """
+    path = Path(path)
+    with _unpack(path) if is_compressed(path) else _memory_map(path) as mrc:
+        yield mrc
+
+
+def _unpack(path: Path) -> MrcFile:
+    reader = Bzip2MrcFile if first_bytes(path, 3) == b"BZh" else GzipMrcFile
+    try:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            with reader(path, permissive=True, header_only=True) as start:
+                _check_voxels(path, math.prod(_checked_shape(path, start)))
+            mrc = reader(path, permissive=True)
+        if mrc.data is None:
+            mrc.close()
+            raise EOFError("it holds less than its header promises")
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, ArithmeticError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole compressed map ({first_line(error)}). Download it again.") from error
+    return mrc
+
+
+def _memory_map(path: Path) -> MrcFile:
     try:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             mrc = mrcfile.mmap(path, mode="r", permissive=True)
@@ -37,12 +73,15 @@ def open_mrc(path: str | Path) -> Iterator[MrcMemmap]:
         raise InputError(f"{path} cannot be opened: {error.strerror}. Check the path and its permissions.") from error
     except (ValueError, ArithmeticError, MemoryError) as error:
         raise InputError(_not_mrc(path)) from error
-    with mrc:
-        _check_header(Path(path), mrc)
-        yield mrc
+    try:
+        _check_whole(path, mrc)
+    except InputError:
+        mrc.close()
+        raise
+    return mrc
 
 
-def header_pixel_size(path: str | Path, mrc: MrcMemmap, axes: int) -> float | None:
+def header_pixel_size(path: str | Path, mrc: MrcFile, axes: int) -> float | None:
     """Return the pixel size in Å along x and y (`axes=2`) or x, y and z (`axes=3`), or None if the header has none."""
     header = mrc.header
     cell, samples = np.array(header.cella.tolist())[:axes], np.array([header.mx, header.my, header.mz])[:axes]
@@ -58,10 +97,10 @@ def header_pixel_size(path: str | Path, mrc: MrcMemmap, axes: int) -> float | No
 
 
 def _not_mrc(path: str | Path) -> str:
-    return f"{path} has no valid MRC header. If it is compressed, unpack it; otherwise copy or export it again."
+    return f"{path} has no valid MRC header. If it is an archive, unpack it; otherwise copy or export it again."
 
 
-def _check_header(path: Path, mrc: MrcMemmap) -> None:
+def _checked_shape(path: Path, mrc: MrcFile) -> tuple[int, int, int]:
     header = mrc.header
     mode, shape = int(header.mode), (int(header.nz), int(header.ny), int(header.nx))
     if mode in (3, 4, 16, 101):
@@ -73,7 +112,17 @@ def _check_header(path: Path, mrc: MrcMemmap) -> None:
         raise InputError(_not_mrc(path))
     if min(shape) == 0:
         raise InputError(f"{path} holds no data: its header gives the shape {shape}. Export it again.")
-    needed = header.nbytes + int(header.nsymbt) + math.prod(shape) * dtype_from_mode(mode).itemsize
+    return shape
+
+
+def _check_voxels(path: str | Path, count: int) -> None:
+    if count > MAX_MAP_VOXELS:
+        raise InputError(f"{path} has {count:,} voxels, past the limit of 1536³. Crop or bin it first.")
+
+
+def _check_whole(path: Path, mrc: MrcFile) -> None:
+    header, shape = mrc.header, _checked_shape(path, mrc)
+    needed = header.nbytes + int(header.nsymbt) + math.prod(shape) * dtype_from_mode(int(header.mode)).itemsize
     size = path.stat().st_size
     if size < needed:
         raise InputError(
@@ -99,8 +148,7 @@ def read_map(path: str | Path, *, cube: bool = False) -> Map:
         header = mrc.header
         if mrc.data.ndim > 3:
             raise InputError(f"{path} is a stack of {len(mrc.data)} volumes. Save the one you want as its own file.")
-        if mrc.data.size > MAX_MAP_VOXELS:
-            raise InputError(f"{path} has {mrc.data.size:,} voxels, past the limit of 1536³. Crop or bin it first.")
+        _check_voxels(path, mrc.data.size)
         stored_axes = [int(header.maps), int(header.mapr), int(header.mapc)]
         if not any(stored_axes):
             stored_axes = [3, 2, 1]

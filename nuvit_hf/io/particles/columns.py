@@ -40,6 +40,10 @@ class Columns:
         for name, values in table.items():
             self._columns.setdefault(column_key(name), (name, values, rows))
 
+    def set(self, name: str, values: np.ndarray) -> None:
+        """Add or replace a column that is derived from the others."""
+        self._columns[column_key(name)] = name, values, slice(None)
+
     @property
     def names(self) -> list[str]:
         return [name for name, _, _ in self._columns.values()]

@@ -1,16 +1,19 @@
-"""A bare particle stack, with poses and CTF parameters from cryoDRGN's pickles."""
+"""cryoDRGN's files: bare stacks and lists of them, and the pickles that give any particles their poses and CTFs."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.maps import header_pixel_size, open_mrc
+from nuvit_hf.io.files import first_bytes, read_text
 from nuvit_hf.io.particles.columns import Columns, row_error
-from nuvit_hf.io.particles.stacks import Stacks
+from nuvit_hf.io.particles.stacks import Stacks, number_stacks
 from nuvit_hf.io.particles.table import Origin, Particles
 from nuvit_hf.io.pickles import read_arrays
 
+STACK_SUFFIXES, LIST_SUFFIX = (".mrcs", ".mrc"), ".txt"
 CTF_COLUMNS = (
     "box_size",
     "pixel_size",
@@ -29,34 +32,59 @@ FIXES = {
 }
 
 
-def read_bare_stack(path: Path, poses: Path | None, ctf: Path | None) -> Particles:
-    """Describe every image of a stack, in order. Pickles that are not given are looked for beside it."""
-    stacks = Stacks(path, [path.name], None)
-    count, box_size = stacks.layout(0).length, stacks.layout(0).box_size
-    if path.suffix.lower() == ".mrc" and count == box_size and not (poses or ctf):
+def is_stack_list(path: Path) -> bool:
+    """Tell a text file that names a stack on each line from other text, by its first line."""
+    if path.suffix.lower() != LIST_SUFFIX:
+        return False
+    first = first_bytes(path, 4096).replace(b"\0", b"").decode("latin-1").strip().partition("\n")[0]
+    return first.strip().lower().endswith(STACK_SUFFIXES) and "\t" not in first
+
+
+def read_bare_stacks(path: Path, data_dir: Path | None, poses: Path | None, ctf: Path | None) -> Particles:
+    """Describe every image of a stack, or of a list's stacks, in order. Pickles may be left to be found beside it."""
+    is_list = path.suffix.lower() == LIST_SUFFIX
+    names, listed = number_stacks(_listed_stacks(path) if is_list else [path.name])
+    stacks = Stacks(path, names, data_dir if is_list else None)
+    lengths, box_size = [stacks.layout(stack).length for stack in listed], stacks.layout(0).box_size
+    if path.suffix.lower() == ".mrc" and lengths == [box_size] and not (poses or ctf):
         raise InputError(
             f"{path} is a cube of {box_size}³ voxels, so it looks like a map. If it holds particles, rename it .mrcs."
         )
-    fields: dict[str, np.ndarray | None] = {}
-    labels: dict[str, str] = {}
-    if poses := poses or _find_beside(path, "--poses", "poses.pkl", "pose.pkl"):
+    source = Origin(Columns(path, {}), stacks, {}, FIXES, sum(lengths))
+    particles = Particles.from_file(source, listed.repeat(lengths), np.concatenate([np.arange(n) for n in lengths]))
+    poses = poses or _find_beside(path, "--poses", "poses.pkl", "pose.pkl")
+    return with_pickles(particles, poses, ctf or _find_beside(path, "--ctf", "ctf.pkl"))
+
+
+def _listed_stacks(path: Path) -> list[str]:
+    names = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if wrong := next((name for name in names if not name.lower().endswith(STACK_SUFFIXES)), None):
+        raise InputError(f"{path} lists '{wrong[:80]}', which is no stack. Name an .mrcs or .mrc file on each line.")
+    return names
+
+
+def with_pickles(particles: Particles, poses: Path | None, ctf: Path | None) -> Particles:
+    """Give all the particles of a file the poses and CTFs of any pickles, in place of their own."""
+    if not (poses or ctf):
+        return particles
+    if particles.box_size is None:
+        particles.check_stacks()  # says why the first stack could not give it
+    box_size, source = np.asarray(particles.box_size), particles.source
+    fields: dict[str, Any] = {}
+    labels = dict(source.labels)
+    if poses:
         rotations, shifts = read_poses(poses)
-        _check_length(poses, len(rotations), path, count)
-        fields |= {"rotations": rotations, "shifts": None if shifts is None else shifts * box_size}
+        _check_length(poses, len(rotations), particles)
+        fields |= {"rotations": rotations, "shifts": None if shifts is None else shifts * box_size[:, None]}
         labels |= {field: f"{field} in {poses}" for field in ("rotations", "shifts")}
-    if ctf := ctf or _find_beside(path, "--ctf", "ctf.pkl"):
+        source = replace(source, shifts_angstrom=None)
+    if ctf:
         parameters = read_ctf(ctf)
-        _check_length(ctf, len(parameters["box_size"]), path, count)
+        _check_length(ctf, len(parameters["box_size"]), particles)
         parameters["pixel_size"] *= parameters.pop("box_size") / box_size  # the stack may have been downsampled
         fields |= parameters
         labels |= {field: f"{field} in {ctf}" for field in parameters}
-    else:
-        with open_mrc(path) as mrc:
-            pixel_size = header_pixel_size(path, mrc, axes=2)
-        if pixel_size not in (None, 1.0):  # many programs write 1 Å when they do not know
-            fields["pixel_size"] = np.full(count, pixel_size)
-    source = Origin(Columns(path, {}), stacks, labels, FIXES)
-    return Particles.from_file(source, np.zeros(count, dtype=int), np.arange(count), **fields)
+    return replace(particles, source=replace(source, labels=labels), **fields)
 
 
 def read_poses(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
@@ -97,9 +125,9 @@ def _find_beside(stack: Path, option: str, *names: str) -> Path | None:
     return found[0] if found else None
 
 
-def _check_length(pickle_path: Path, rows: int, stack: Path, count: int) -> None:
-    if rows != count:
+def _check_length(pickle_path: Path, rows: int, particles: Particles) -> None:
+    if rows != len(particles):
         raise InputError(
-            f"{pickle_path} has {rows:,} rows, but {stack} holds {count:,} images. "
-            "Give the pickles that were made for this stack, and filter all of them alike."
+            f"{pickle_path} has {rows:,} rows, but {particles.path} holds {len(particles):,} images. "
+            "Give the pickles that were made for these particles, and filter all of them alike."
         )

@@ -2,12 +2,13 @@
 
 import warnings
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.particles.columns import Columns, match_rows, row_error
+from nuvit_hf.io.particles.cs_classes import add_best_class
+from nuvit_hf.io.particles.cs_records import read_records
 from nuvit_hf.io.particles.rotations import from_rotation_vectors
 from nuvit_hf.io.particles.stacks import Stacks, number_stacks
 from nuvit_hf.io.particles.table import Origin, Particles
@@ -30,7 +31,6 @@ FIXES = {
     "ctf": PASSTHROUGH_FIX,
     "pixel_size": PASSTHROUGH_FIX,
 }
-MAX_HEADER_BYTES = 2**24  # NumPy's own cap of 10,000 bytes is only about 250 fields
 
 
 def read_cryosparc(path: Path, data_dir: Path | None, passthrough: Path | None) -> Particles:
@@ -39,8 +39,10 @@ def read_cryosparc(path: Path, data_dir: Path | None, passthrough: Path | None) 
     if not len(table["uid"]):
         raise InputError(f"{path} lists no particles. Check the job that wrote it.")
     columns = Columns(path, table)
+    add_best_class(columns)  # the job's own alignments come before those that it passed through
     if passthrough := passthrough or _find_passthrough(columns):
         _join_passthrough(columns, passthrough)
+        add_best_class(columns)
     image_index = columns.integers("blob/idx")
     if image_index is None or "blob/path" not in columns:
         raise InputError(f"{path} names no particle images: it has no blob/path and blob/idx. {PASSTHROUGH_FIX}")
@@ -59,9 +61,10 @@ def read_cryosparc(path: Path, data_dir: Path | None, passthrough: Path | None) 
     )
     stacks = Stacks(path, stack_names, data_dir)
     return Particles.from_file(
-        Origin(columns, stacks, LABELS, FIXES, "alignments3D/psize_A" in columns, passthrough=passthrough),
+        Origin(columns, stacks, LABELS, FIXES, len(stack_ids), _shifts_angstrom(columns), passthrough=passthrough),
         stack_ids,
         image_index,
+        _originals(columns),
         rotations=None if poses is None else from_rotation_vectors(poses),
         shifts=_shifts(columns, fields["pixel_size"]),
         box_size=None if shape is None else shape[:, 0],
@@ -83,7 +86,7 @@ def own_passthrough(path: Path) -> Path:
 
 def filter_cs(path: Path, keep: np.ndarray, out: Path) -> None:
     """Copy the records for which the `(N,)` mask `keep` is true, byte for byte."""
-    records = _read_records(path)
+    records = read_records(path)
     kept = records.view(f"V{records.itemsize}")[keep].view(records.dtype)  # as bytes: faster, and keeps any padding
     # NumPy warns whenever a table has enough fields to need version 2 of its format.
     with out.open("wb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -92,25 +95,12 @@ def filter_cs(path: Path, keep: np.ndarray, out: Path) -> None:
 
 def filter_passthrough(path: Path, uids: np.ndarray, out: Path) -> None:
     """Copy the records that have these `uid`s."""
-    filter_cs(path, np.isin(_read_records(path)["uid"], uids), out)
+    filter_cs(path, np.isin(read_records(path)["uid"], uids), out)
 
 
 def _read_table(path: Path) -> dict[str, np.ndarray]:
-    records = _read_records(path)
+    records = read_records(path)
     return {name: records[name] for name in records.dtype.names or ()}
-
-
-def _read_records(path: Path) -> np.ndarray:
-    try:
-        records = np.asarray(np.lib.format.open_memmap(path, mode="r", max_header_size=MAX_HEADER_BYTES))
-    except (ValueError, SyntaxError, TokenError) as error:
-        raise InputError(
-            f"{path} is truncated, or is not a .cs file in NumPy's format ({error}). "
-            "Copy it again, or export the particles from cryoSPARC."
-        ) from error
-    if records.ndim != 1 or "uid" not in (records.dtype.names or ()):
-        raise InputError(f"{path} is not a cryoSPARC table: it has no uid field. Export the particles from cryoSPARC.")
-    return records
 
 
 def _find_passthrough(columns: Columns) -> Path | None:
@@ -151,6 +141,21 @@ def _join_passthrough(columns: Columns, passthrough: Path) -> None:
             columns.path, row, f"uid {uids[row]} is not in {passthrough}. Give the passthrough file of the same job."
         )
     columns.join(table, rows)
+
+
+def _originals(columns: Columns) -> np.ndarray | None:
+    """Return the `(N,)` uids that the particles had before symmetry expansion."""
+    if "sym_expand/src_uid" not in columns:
+        return None
+    return np.where(columns["sym_expand/src_uid"] == 0, columns["uid"], columns["sym_expand/src_uid"])
+
+
+def _shifts_angstrom(columns: Columns) -> np.ndarray | None:
+    """Return the `(N, 2)` shifts in Å, if the file lacks the pixel size that would turn them into pixels."""
+    if "blob/psize_A" in columns:
+        return None
+    shifts, aligned_pixel_size = columns.numbers("alignments3D/shift"), columns.numbers("alignments3D/psize_A")
+    return None if shifts is None or aligned_pixel_size is None else shifts * aligned_pixel_size[:, None]
 
 
 def _shifts(columns: Columns, pixel_size: np.ndarray | None) -> np.ndarray | None:

@@ -28,7 +28,7 @@ LABELS = PLAIN_COLUMNS | {
     "pixel_size": "rlnImagePixelSize (or rlnDetectorPixelSize and rlnMagnification)",
 }
 FIXES = {
-    "poses": "Use the run_data.star of a 3D refinement or 3D classification.",
+    "poses": "Use the run_data.star of a 3D refinement or 3D classification, or give cryoDRGN's pickle with --poses.",
     "ctf": "Use a STAR file written after CTF estimation, with its data_optics block, or add the columns.",
     "pixel_size": "Use a STAR file with its data_optics block, or add rlnImagePixelSize in Å.",
 }
@@ -58,9 +58,10 @@ def read_relion(path: Path, data_dir: Path | None) -> Particles:
     magnification = columns.vectors("rlnMagMat00", "rlnMagMat01", "rlnMagMat10", "rlnMagMat11")
     random_subset = columns.integers("rlnRandomSubset")
     return Particles.from_file(
-        Origin(columns, stacks, LABELS, FIXES, shifts_in_angstrom=shifts_angstrom is not None, block=block),
+        Origin(columns, stacks, LABELS, FIXES, len(stack_ids), shifts_angstrom if shifts is None else None, block),
         stack_ids,
         image_index,
+        _originals(columns),
         rotations=None if angles is None else from_euler_angles(angles),
         shifts=shifts,
         pixel_size=pixel_size,
@@ -132,6 +133,14 @@ def _split_image_names(columns: Columns) -> tuple[np.ndarray, list[str]]:
         indices.append(number - 1)
         paths.append(stack)
     return np.array(indices), paths
+
+
+def _originals(columns: Columns) -> np.ndarray | None:
+    """Return the `(N,)` names of the images from which signal was subtracted. A row without one keeps its own."""
+    if "rlnImageOriginalName" not in columns:
+        return None
+    pairs = zip(columns["rlnImageOriginalName"].tolist(), columns["rlnImageName"].tolist(), strict=True)
+    return np.array([(original if "@" in str(original) else own).lstrip("0") for original, own in pairs], object)
 
 
 def _pixel_size(columns: Columns) -> np.ndarray | None:

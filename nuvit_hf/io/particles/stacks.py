@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.maps import open_mrc
+from nuvit_hf.io.maps import header_pixel_size, is_compressed, open_mrc
 
 MAX_BOX_SIZE = 2048
 BLOCK_BYTES = 2**23
@@ -38,7 +38,11 @@ class Layout(NamedTuple):
 
 
 class Stacks:
-    """The stacks `names`, as written in the particle file `path`. No file stays open between calls."""
+    """The stacks `names`, as written in the particle file `path`. No file stays open between calls.
+
+    Attributes:
+        on_read: Is shown the `(n,)` rows of the particle file and the `(n, D, D)` images of each block that is read.
+    """
 
     def __init__(self, path: Path, names: list[str], data_dir: Path | None) -> None:
         self.path, self.names = path, names
@@ -52,12 +56,15 @@ class Stacks:
             *path.resolve().parents,
             Path.cwd(),
         ]
+        self.on_read: Callable[[np.ndarray, np.ndarray], None] | None = None
         self._layouts: dict[int, Layout] = {}
 
     def layout(self, stack: int) -> Layout:
         """Find stack number `stack`, and check from its header that it is whole."""
         if stack not in self._layouts:
             path = self._locate(self.names[stack])
+            if is_compressed(path):
+                raise InputError(f"{path} is compressed, so its images cannot be read one by one. Unpack it.")
             with open_mrc(path) as mrc:
                 height, width = mrc.data.shape[-2:]
                 layout = Layout(path, mrc.data.size // (height * width), width, mrc.data.dtype, mrc.data.offset)
@@ -68,6 +75,13 @@ class Stacks:
                 )
             self._layouts[stack] = layout
         return self._layouts[stack]
+
+    def pixel_size(self, stack: int) -> float | None:
+        """Return the pixel size in Å that a stack's header gives. Many programs write 1 Å when they do not know."""
+        path = self.layout(stack).path
+        with open_mrc(path) as mrc:
+            size = header_pixel_size(path, mrc, axes=2)
+        return None if size == 1 else size
 
     def read_blocks(self, stack: int, indices: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield a slice of `(n,)` image `indices` (from 0) and its `(m, D, D)` float32 images, until all are read.

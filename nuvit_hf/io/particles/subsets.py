@@ -28,7 +28,10 @@ def original_rows(particles: Particles) -> NDArray[np.int64]:
     except (ValueError, EOFError):
         rows = np.empty(0)
     if rows.shape != (count := particles.file_length,):
-        raise InputError(f"{path} does not list the {count:,} rows of {particles.path}. Remove it, or select again.")
+        raise InputError(
+            f"{path} does not list the {count:,} rows of {particles.path}. Select again or, to count that file's own "
+            "rows, rename the indices."
+        )
     return rows[particles.rows]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from dataclasses import field as dataclass_field
 from dataclasses import fields as dataclass_fields
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,8 @@ class Origin:
 
     Attributes:
         labels, fixes: A field's name in the file, and the advice for a need.
+        length: The number of rows in the file.
+        shifts_angstrom: The file's `(length, 2)` shifts, if they await a pixel size.
         block: The block of a STAR file that lists the particles.
         passthrough: The passthrough file that was joined to a `.cs` file.
     """
@@ -45,9 +48,23 @@ class Origin:
     stacks: Stacks
     labels: Mapping[str, str]
     fixes: Mapping[str, str]
-    shifts_in_angstrom: bool = False
+    length: int
+    shifts_angstrom: np.ndarray | None = None
     block: str = ""
     passthrough: Path | None = None
+
+
+def _join_copies(places: np.ndarray, originals: np.ndarray) -> np.ndarray:
+    """Give rows that share a place or an original the least of their `(N,)` places."""
+    groupings, keys = [np.unique(values, return_inverse=True)[1] for values in (originals, places)], places
+    while True:
+        before = keys
+        for groups in groupings:
+            least = np.full(len(keys), keys.max())
+            np.minimum.at(least, groups, keys)
+            keys = least[groups]
+        if np.array_equal(keys, before):
+            return keys
 
 
 @dataclass(eq=False, repr=False)
@@ -58,7 +75,7 @@ class Particles:
         rows: Each particle's row in the file, from 0.
         stack_ids: Equal for particles in the same stack.
         image_index: Position in the stack, from 0.
-        image_ids: Equal for symmetry-expanded rows that repeat one image.
+        image_ids: Equal for symmetry-expanded rows that repeat one image, also after signal was subtracted from it.
         rotations: `(N, 3, 3)` matrices R. The image's frequency (kx, ky) is the volume's (kx, ky, 0) · R.
         shifts: `(N, 2)` t = (x, y) in the row's own pixels. Multiplying the spectrum by exp(-2πi k·t) centres it.
         defocus_u, defocus_v: In Å, positive for underfocus.
@@ -70,6 +87,7 @@ class Particles:
         magnification: `(N, 2, 2)` RELION's matrices M. The image's frequency k is truly M · k.
         half_set: 0 or 1, the same for all copies of an image.
         sign: cryoSPARC's `blob/sign`, -1 or 1.
+        whole: All the particles of the file, if these are a subset.
     """
 
     source: Origin
@@ -96,14 +114,25 @@ class Particles:
     half_set: np.ndarray | None = None
     optics_group: np.ndarray | None = None
     sign: np.ndarray | None = None
+    whole: "Particles | None" = dataclass_field(default=None, init=False)
 
     @classmethod
     def from_file(
-        cls, source: Origin, stack_ids: np.ndarray, image_index: np.ndarray, **fields: np.ndarray | None
+        cls,
+        source: Origin,
+        stack_ids: np.ndarray,
+        image_index: np.ndarray,
+        originals: np.ndarray | None = None,
+        /,
+        **fields: np.ndarray | None,
     ) -> "Particles":
-        """Complete what a format's reader found, by the rules that all formats share."""
-        count = len(image_index)
-        _, first_copies, image_ids = np.unique((stack_ids << 32) + image_index, return_index=True, return_inverse=True)
+        """Complete what a format's reader found, by the rules that all formats share.
+
+        `originals` are `(N,)` values that are equal for images that were made from the same one.
+        """
+        count, places = len(image_index), (stack_ids << 32) + image_index
+        keys = places if originals is None else _join_copies(places, originals)
+        _, first_copies, image_ids = np.unique(keys, return_index=True, return_inverse=True)
         particles = cls(source, np.arange(count), stack_ids, image_index, image_ids, **fields)
         if (halves := particles.half_set) is not None:
             is_split = (halves.min(), halves.max()) == (0, 1)
@@ -128,7 +157,7 @@ class Particles:
     @property
     def file_length(self) -> int:
         """The number of rows in the whole file, of which these particles may be a subset."""
-        return len(self.source.columns[self.columns[0]]) if self.columns else self._layout(0).length
+        return self.source.length
 
     @cached_property
     def image_path(self) -> np.ndarray:
@@ -154,6 +183,7 @@ class Particles:
         subset = replace(
             self, **{name: value[positions] for name, value in values.items() if isinstance(value, np.ndarray)}
         )
+        subset.whole = self.whole or self
         subset.field_of_view_angstrom = self.field_of_view_angstrom
         return subset
 
@@ -165,7 +195,7 @@ class Particles:
         missing: dict[str, str] = {}
         for need in needs:
             required = REQUIRED_FIELDS[need]
-            if need == "poses" and self.source.shifts_in_angstrom:
+            if need == "poses" and self.source.shifts_angstrom is not None:
                 required += ("pixel_size",)
             for field in required:
                 if getattr(self, field) is None:
@@ -375,4 +405,6 @@ class Particles:
                         f"{'is constant' if finite[first] else 'holds NaN or infinite values'}. "
                         "Remove the particle, or extract it again.",
                     )
+                if on_read := self.source.stacks.on_read:
+                    on_read(self.rows[members[block]], images)
                 yield places[block], images
