@@ -22,7 +22,9 @@ from nuvit_hf.cli.options import (
     file_options,
 )
 
-Particles = Annotated[Path, Argument(help="A .star or .cs file, or an .mrcs stack with cryoDRGN's pickles.")]
+Particles = Annotated[
+    Path, Argument(help="A .star or .cs file, or an .mrcs stack or .txt list of stacks with cryoDRGN's pickles.")
+]
 
 OriginalParticles = Annotated[
     Path, Argument(help="The original .star or .cs file, or a stack with cryoDRGN's pickles.")
@@ -63,9 +65,10 @@ def reconstruct(
 
     print(verdict_text(results), convergence_text(results), f"Latents: {out / 'z.npy'}", sep="\n")
     if analysis:
-        from nuvit_hf.cryoem.reconstruction.saved import ANALYSIS, finished_record
+        from nuvit_hf.cryoem.reconstruction.saved import finished_record, first_analysis
 
-        _print_analysis(finished_record(out / ANALYSIS), out / ANALYSIS, out)
+        folder = first_analysis(out)
+        _print_analysis(finished_record(folder), folder, out)
 
 
 def analyze(
@@ -140,7 +143,12 @@ def fsc(
 ) -> None:
     """Correlate two maps shell by shell. --json adds the curve."""
     result = workflows.fsc(first, second, mask=mask, cryodrgn_shells=cryodrgn_shells, device=device)
-    lines = [f"Resolution at FSC {x}: {result[f'resolution_{x}']:.2f} {result['unit']}" for x in (0.5, 0.143)]
+    from nuvit_hf.cryoem.resolution import resolution_text
+
+    lines = [
+        f"Resolution: {resolution_text(result[f'resolution_{x}'], result[f'reaches_nyquist_{x}'], x, result['unit'])}"
+        for x in (0.5, 0.143)
+    ]
     print(json.dumps(result) if as_json else "\n".join([*lines, f"Area under the curve: {result['auc']:.4f}"]))
 
 
@@ -152,19 +160,29 @@ def backproject(
     box_size: Annotated[int | None, Option(help="Fourier-crop to this box. By default, the images' own.")] = None,
     flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
     b_factor: Annotated[float, Option(help="In Å², for the filtered map. A negative one sharpens.")] = 0.0,
+    check_poses: Annotated[bool, Option(help="Stop at a proven mix-up of poses, shifts or CTFs.")] = True,
     device: Device = None,
     as_json: AsJson = False,
     **files: Any,
 ) -> None:
     """Map any subset of particles without the network, with half maps and their FSC."""
     results = workflows.backproject(
-        particles, out, mask=mask, box_size=box_size, flip=flip_hand, b_factor=b_factor, device=device, **files
+        particles,
+        out,
+        mask=mask,
+        box_size=box_size,
+        flip=flip_hand,
+        b_factor=b_factor,
+        check_poses=check_poses,
+        device=device,
+        **files,
     )
-    from nuvit_hf.cryoem.figures import resolution_text
+    from nuvit_hf.cryoem.resolution import resolution_text
 
+    found = resolution_text(results["resolution_angstrom"], results["limited_by_box"])
     lines = [
-        "OriginalParticles: {:,}, in halves of {:,} and {:,}".format(results["particles"], *results["half_sizes"]),
-        f"Resolution: {resolution_text(results)} (masked and corrected)",
+        "Particles: {:,}, in halves of {:,} and {:,}".format(results["particles"], *results["half_sizes"]),
+        f"Resolution: {found} (masked and corrected)",
         results["independence"],
         f"Maps: {out / 'map.mrc'} and {out / 'map_filtered.mrc'}\nFSC: {out / 'fsc.png'}",
     ]

@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import platform
+import signal
 import sys
 from typing import Annotated
 
@@ -71,6 +72,8 @@ def main() -> None:
     if os.environ.get("RANK", "0") != "0":  # under a launcher, the main process speaks for all, except in errors
         os.environ["TQDM_DISABLE"], sys.stdout = "1", io.StringIO()
         logging.disable(logging.WARNING)
+    if "WORLD_SIZE" not in os.environ:  # a process that waits for others would not get to a handler
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that scratch files are removed
     logger = logging.getLogger("nuvit_hf")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from numpy.typing import NDArray
 
+from nuvit_hf.cryoem.resolution import resolution_text
 from nuvit_hf.io import Particles
 from nuvit_hf.io.tables import write_csv
 from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, HalfMapCurves
@@ -34,14 +35,6 @@ def show_fsc(axes: Axes, curve: NDArray[np.floating], field_of_view_angstrom: fl
     ticks = np.linspace(0, len(curve), 5)[1:]
     axes.set_xticks(ticks, [f"{field_of_view_angstrom / shell:.3g}" for shell in ticks])
     axes.set(xlabel="Resolution (Å)", ylabel="Half-map FSC", xlim=(0, len(curve)), ylim=(-0.1, 1.05))
-
-
-def resolution_text(results: Mapping[str, Any]) -> str:
-    """State the resolution, or that the box or the lack of any signal sets it."""
-    value = results["resolution_angstrom"]
-    if results["limited_by_box"]:
-        return f"{value:.2f} Å or better: the FSC stays above {HALF_MAP_THRESHOLD} to the last shell"
-    return f"{value:.2f} Å at FSC {HALF_MAP_THRESHOLD}"
 
 
 def independence_text(results: Mapping[str, Any]) -> str:
@@ -90,7 +83,8 @@ def write_fsc(folder: Path, curves: HalfMapCurves, results: Mapping[str, Any]) -
     if band := results["latent_band_angstrom"]:
         axes.axvspan(0, width / band, color="0.9", zorder=0, label="Biased by the selection")
     split = "" if results["own_half_sets"] else ", split after refinement"
-    axes.set_title(f"{results['particles']:,} particles{split}\n{resolution_text(results)}")
+    found = resolution_text(results["resolution_angstrom"], results["limited_by_box"])
+    axes.set_title(f"{results['particles']:,} particles{split}\n{found}")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     for suffix in ("png", "svg"):
         figure.savefig(folder / f"fsc.{suffix}", dpi=150)

@@ -8,6 +8,7 @@ from nuvit_hf.cryoem.backprojection import denoise
 from nuvit_hf.cryoem.figures import QuickMap, particle_figure
 from nuvit_hf.cryoem.masks import sphere
 from nuvit_hf.cryoem.pose_checks import FEWEST_TO_CHECK, POSES_DO_NOT_MATTER, PoseCheck, check_sample
+from nuvit_hf.cryoem.resolution import reaches_nyquist, resolution_text
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
 from nuvit_hf.io import InputError, Particles
@@ -72,6 +73,8 @@ def inspect_particles(particles: Particles, device: torch.device) -> tuple[Findi
             quick_map = _describe_check(check, particles.width_angstrom, findings)
         elif usable:
             findings.notes.append(f"Checking the poses and CTFs takes at least {FEWEST_TO_CHECK} particles.")
+        if stream.flip_note and not findings.problems:  # wrong CTFs can pass for phase flips
+            findings.notes.append(stream.flip_note)
     except InputError as error:
         if str(error) not in findings.problems:
             findings.problems.append(str(error))
@@ -81,8 +84,8 @@ def inspect_particles(particles: Particles, device: torch.device) -> tuple[Findi
 def _describe_check(check: PoseCheck, field_of_view_angstrom: float, findings: Findings) -> QuickMap:
     mask = sphere(check.halves.shape[-1], check.halves.device)
     curve = fsc(*check.halves * mask)
-    found, best = resolution(curve, field_of_view_angstrom), field_of_view_angstrom / (len(curve) - 1)
-    findings.facts["Quick map"] = f"{found:.0f} Å, where {best:.0f} Å is the best that it can be"
+    found = resolution_text(resolution(curve, field_of_view_angstrom), reaches_nyquist(curve))
+    findings.facts["Quick map"] = f"at box {len(mask)}, {found}"
     findings.facts["Better than"] = ", ".join(
         f"{name} ({advantage:+.0f})" for name, advantage in check.advantages.items()
     )

@@ -1,5 +1,6 @@
 """Do the poses, shifts and CTFs in a file explain its images better than wrong ones would?"""
 
+import logging
 import math
 from typing import NamedTuple
 
@@ -22,16 +23,18 @@ _ADVICE = {
     "inverted rotations": "Check the conversion that wrote the poses.",
     "reversed shifts": "Check the conversion that wrote the shifts.",
     "no shifts": "The stack may have been centred already.",
-    "no CTF phase flips": "The stack may have been phase-flipped already. Use the particles as they were extracted.",
 }
 _FEATURELESS = 0.15  # of a map's power: the share that depends on the view
 _UNEXPLAINED = 0.5  # of the particles' signal
 
-FEWEST_TO_CHECK = 300
+FEWEST_TO_CHECK = 60
+_FEWEST_TO_DOUBT = 300  # fewer particles can prove a mix-up, but need not show that their poses are right
 POSES_DO_NOT_MATTER = (
     "The poses fit the images no better than random ones. Check that the rows belong to this stack, in this order. "
     "A mixture of species, or a nearly spherical or very faint particle, gives the same result."
 )
+
+logger = logging.getLogger(__name__)
 
 
 class Trial(NamedTuple):
@@ -78,7 +81,6 @@ def alternatives(batch: ParticleBatch, centring: torch.Tensor) -> dict[str, Part
         "reversed shifts": batch._replace(spectra=torch.view_as_real(reversed_shifts)),
         "no shifts": batch._replace(spectra=torch.view_as_real(torch.view_as_complex(batch.spectra) * centring.conj())),
         "shuffled CTFs": batch._replace(ctf=batch.ctf[order]),
-        "no CTF phase flips": batch._replace(ctf=batch.ctf.abs()),
     }
 
 
@@ -145,7 +147,18 @@ def check_sample(stream: ParticleStream, rows: Rows, box_size: int) -> PoseCheck
     if len(rows) < FEWEST_TO_CHECK or len(units) < 3:
         return None
     batch, factors = stream.batch(rows, box_size), centring(stream.particles, rows, box_size, stream.device)
-    return check_poses(batch, factors, numbers % 3, box_size)
+    check = check_poses(batch, factors, numbers % 3, box_size)
+    return check if len(rows) >= _FEWEST_TO_DOUBT else check._replace(poses_matter=True, many_species=False)
+
+
+def refuse_mix_ups(stream: ParticleStream, count: int, box_size: int, override: str) -> PoseCheck | None:
+    """Check a sample of `count` particles. Stop at a proven mix-up, and warn of poses that make no difference."""
+    check = check_sample(stream, sample_rows(stream.rows, count), box_size)
+    if check and check.problem:
+        raise InputError(f"{stream.particles.path}: {check.problem} To go on regardless, {override}.")
+    if check and not check.poses_matter:
+        logger.warning("Warning: %s", POSES_DO_NOT_MATTER)
+    return check
 
 
 def require_same_frame(stream: ParticleStream, volumes: FourierVolumes) -> None:

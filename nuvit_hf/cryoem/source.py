@@ -84,6 +84,7 @@ class ParticleSource:
         settings = {"particle_calibration": asdict(stream.calibration)}
         self._streams[self._stream_key(calibrated := processor.with_settings(**settings), device)] = stream
         if processor.tokens.needs_poses:
+            stream.announced()
             return settings
         images = self._images([sample_rows(rows, _SAMPLE)], calibrated, device)
         return settings | normalisation(images, processor, str(self.particles.path))
@@ -98,6 +99,8 @@ class ParticleSource:
         if (key := self._stream_key(processor, device)) not in self._streams:
             calibration = Calibration(**processor.particle_calibration)
             self._streams[key] = ParticleStream.like(self.particles, calibration, self._box_size(processor), device)
+            if processor.tokens.needs_poses:
+                self._streams[key].announced()
         return self._streams[key]
 
     def check_fits(self, model: NUViTModel, processor: NUViTImageProcessor) -> None:

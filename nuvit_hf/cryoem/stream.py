@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.calibration import map_sign_score, noise_power
+from nuvit_hf.cryoem.phase_flips import marked_flips, with_phase_flips
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.particles.table import Particles
 from nuvit_hf.models.particle_batch import ParticleBatch, disc_size, from_rfft, half_disc
@@ -75,6 +76,13 @@ def _tensor(values: NDArray[np.floating], device: torch.device) -> torch.Tensor:
 
 def _ctf(particles: Particles, rows: Rows, box_size: int, device: torch.device) -> torch.Tensor:
     """Return the `(B, P)` transfer from the molecule to the stored images, before any premultiplication."""
+    ctf = _microscope_ctf(particles, rows, box_size, device)
+    if particles.ctf_phase_flipped is None or not particles.ctf_phase_flipped[rows].any():
+        return ctf
+    return torch.where(torch.tensor(particles.ctf_phase_flipped[rows, None], device=device), ctf.abs(), ctf)
+
+
+def _microscope_ctf(particles: Particles, rows: Rows, box_size: int, device: torch.device) -> torch.Tensor:
     names = (*CTF_FIELDS, "phase_shift", "ctf_bfactor", "ctf_scale")
     columns = {name: values[rows] for name in names if (values := getattr(particles, name)) is not None}
     if not np.any(columns.get("ctf_bfactor")):
@@ -92,9 +100,7 @@ def _ctf(particles: Particles, rows: Rows, box_size: int, device: torch.device) 
         for group, matrix in enumerate(_tensor(matrices, device)):
             members = np.flatnonzero(groups == group)
             ctf[torch.from_numpy(members)] = transfer(frequencies @ matrix.T, members)
-    if particles.ctf_phase_flipped is None or not particles.ctf_phase_flipped[rows].any():
-        return ctf
-    return torch.where(torch.tensor(particles.ctf_phase_flipped[rows, None], device=device), ctf.abs(), ctf)
+    return ctf
 
 
 def _planes(particles: Particles, rows: Rows, device: torch.device) -> torch.Tensor:
@@ -148,6 +154,18 @@ def _whitened(
     return calibration.whitened(*_with_ctf(particles, rows, values, box_size), planes, box_size)
 
 
+def _with_phase_flips(
+    particles: Particles, rows: Rows, device: torch.device, usually: bool = False
+) -> tuple[Particles, str | None]:
+    """Apply `with_phase_flips`, if there are the poses and CTFs that it needs."""
+
+    def read(own: Particles, some: Rows, size: int) -> ParticleBatch:
+        spectra = torch.view_as_real(centred_spectra(own, some, size, device))
+        return ParticleBatch(spectra, _microscope_ctf(own, some, size, device), _planes(own, some, device))
+
+    return with_phase_flips(particles, rows, read, usually) if _can_backproject(particles) else (particles, None)
+
+
 def _measure(
     particles: Particles, rows: Rows, box_size: int, device: torch.device, known_noise: list[float] | None = None
 ) -> tuple[Calibration, float]:
@@ -162,10 +180,9 @@ def _measure(
         noise = power.clamp(min=float(power[power > 0].min())).tolist()
     else:
         power, noise = shell_power(values, box_size), known_noise or noise_power(values, box_size).tolist()
-    found, score = (
-        Calibration(particles.field_of_view_angstrom, 1.0, noise, power.tolist()),
-        sign_score(values, box_size),
-    )
+    flipped = bool(marked_flips(particles)[rows].all())
+    found = Calibration(particles.field_of_view_angstrom, 1.0, noise, power.tolist(), flipped)
+    score = sign_score(values, box_size)
     if len(rows) >= _FEWEST_FOR_A_MAP and _can_backproject(particles):
         size, some = min(box_size, _SIGN_BOX), sample_rows(np.arange(len(rows)), _MOST_FOR_A_MAP)
         batch = _whitened(particles, rows[some], stored[some, : disc_size(size)], size, found)
@@ -182,15 +199,30 @@ def _can_backproject(particles: Particles) -> bool:
 
 
 class ParticleStream:
-    """Reads particles onto a device, on the scale of a calibration. `sign_score` says how sure its sign is."""
+    """Reads particles onto a device, on the scale of a calibration.
 
-    def __init__(self, particles: Particles, calibration: Calibration, sign_score: float, device: torch.device) -> None:
+    Attributes:
+        particles: Marked as phase-flipped where their images show that, whatever their file says.
+        sign_score: How sure the calibration's sign is, in standard errors.
+        flip_note: What the user should know about phase flips, if anything.
+    """
+
+    def __init__(
+        self,
+        particles: Particles,
+        calibration: Calibration,
+        sign_score: float,
+        device: torch.device,
+        flip_note: str | None = None,
+    ) -> None:
         self.particles, self.calibration, self.sign_score, self.device = particles, calibration, sign_score, device
+        self.flip_note = flip_note
 
     @classmethod
     def calibrated(cls, particles: Particles, rows: Rows, box_size: int, device: torch.device) -> "ParticleStream":
-        """Estimate the noise spectrum, up to `box_size`, and the sign from these rows."""
-        return cls(particles, *_measure(particles, rows, box_size, device), device)
+        """Estimate the noise spectrum, up to `box_size`, the sign and any phase flips from these rows."""
+        particles, note = _with_phase_flips(particles, rows, device)
+        return cls(particles, *_measure(particles, rows, box_size, device), device, note)
 
     @classmethod
     def like(
@@ -204,13 +236,21 @@ class ParticleStream:
             particles.require("pixel_size")
             particles = particles.subset(np.arange(len(particles)))
             particles.field_of_view_angstrom = calibration.field_of_view_angstrom
-        found, score = _measure(particles, np.arange(len(particles)), box_size, device, calibration.noise)
+        rows = np.arange(len(particles))
+        particles, note = _with_phase_flips(particles, rows, device, calibration.phase_flipped)
+        found, score = _measure(particles, rows, box_size, device, calibration.noise)
         gain = (found.gain if abs(score) > SURE_SIGN else calibration.gain) * calibration.level_for(
             found.power, box_size
         )
         if gain != calibration.gain:
             logger.info("Multiplying the images by %.3g to match the model's training data.", gain / calibration.gain)
-        return cls(particles, replace(calibration, gain=gain), score, device)
+        return cls(particles, replace(calibration, gain=gain), score, device, note)
+
+    def announced(self) -> "ParticleStream":
+        """Log any `flip_note`, and return the stream."""
+        if self.flip_note:
+            logger.warning("%s", self.flip_note)
+        return self
 
     @property
     def rows(self) -> Rows:

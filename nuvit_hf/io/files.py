@@ -2,14 +2,16 @@
 
 import math
 import re
+import secrets
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import charset_normalizer
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from nuvit_hf.io.errors import InputError, first_line
@@ -17,6 +19,7 @@ from nuvit_hf.io.errors import InputError, first_line
 MAX_VALUES = 2**31  # a brain at 0.2 mm has 2³⁰ voxels, and 256³ k-space from 64 coils as many samples
 
 SCRATCH_PREFIX = ".partial-"
+_SCRATCH_LOCK = ".writing"
 
 
 @contextmanager
@@ -75,10 +78,48 @@ def find_sibling(path: Path, *names: str) -> Path | None:
     return min((file for file in path.parent.glob("*") if file.name.lower() in wanted), default=None)
 
 
+def is_free(path: Path) -> bool:
+    """Tell whether there is nothing at `path`, or only an empty folder."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
 def refuse_existing(path: Path) -> None:
-    """Stop before anything at `path` is overwritten. An empty folder counts as free."""
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise InputError(f"{path} already exists and will not be overwritten. Choose another --out, or remove it.")
+    """Stop before anything at `path` is overwritten."""
+    if not is_free(path):
+        raise InputError(f"{path} already exists and will not be overwritten. Choose another --out.")
+
+
+def clear_scratch(folder: Path, *, unlocked_too: bool = False) -> None:
+    """Remove the scratch folders that killed processes left in `folder`. A live process holds the lock of its own.
+
+    Args:
+        unlocked_too: Also remove those that have no lock file. Only a run folder is sure to hold no one else's.
+    """
+    for path in folder.glob(f"{SCRATCH_PREFIX}*"):
+        if path.suffix == _SCRATCH_LOCK:
+            with suppress(OSError, NotImplementedError):  # it is in use or another user's, or the disk has no locks
+                with FileLock(path).acquire(blocking=False):
+                    shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+                path.unlink()
+        elif unlocked_too and not Path(f"{path}{_SCRATCH_LOCK}").exists():
+            shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a hidden folder that is removed after the block or, after a kill, by the next call for this parent."""
+    clear_scratch(parent)
+    folder = parent / f"{SCRATCH_PREFIX}{secrets.token_hex(6)}"
+    lock = FileLock(folder.with_suffix(_SCRATCH_LOCK))
+    try:
+        with suppress(OSError, NotImplementedError):  # a disk without locks can still be written to
+            lock.acquire()
+        folder.mkdir()
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -86,8 +127,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, and move it to `path` if the block succeeds."""
     path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=path.parent) as scratch:
-        staged = Path(scratch) / path.name
+    with scratch_folder(path.parent) as scratch:
+        staged = scratch / path.name
         yield staged
         staged.replace(path)
 

@@ -10,6 +10,7 @@ from nuvit_hf.io.files import atomic_path
 FORMAT_VERSION = 1
 RUN_RECORD = "run.json"
 TRAINED_ON = "trained_on.npy"  # beside it, the keys of a classifier's training examples
+IMAGE_CHECKSUMS = "image_checksums"  # and a folder with those of the particle images that the run has read
 Record = dict[str, Any]
 
 

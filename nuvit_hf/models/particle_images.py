@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ import torch
 from .cache import cached_tables
 from .particle_batch import ParticleBatch, disc_shells, half_disc
 from .particle_data import SAME_SPAN
+
+Value = TypeVar("Value", float, torch.Tensor)
 
 SAME_LEVEL = 1.15  # images within this factor of a model's training data are not rescaled
 SURE_SIGN = 4.0  # standard errors
@@ -23,12 +26,14 @@ class Calibration:
         field_of_view_angstrom: None if the particles have no pixel size.
         gain: The factor, ±1 for training data, that makes the images light on dark and puts them on `noise`'s scale.
         noise, power: Each shell's noise power, and its total power, in the units of `cropped_spectra`.
+        phase_flipped: Whether the images had been phase-flipped.
     """
 
     field_of_view_angstrom: float | None
     gain: float
     noise: list[float]
     power: list[float]
+    phase_flipped: bool = False
 
     def whitened(
         self, values: torch.Tensor, ctf: torch.Tensor, rotations: torch.Tensor, box_size: int
@@ -111,6 +116,12 @@ def sign_score(values: torch.Tensor, box_size: int) -> float:
     return float(matches.mean() / matches.std().clamp(min=1e-30) * math.sqrt(len(matches))) if len(matches) > 1 else 0.0
 
 
+def electron_wavelength(voltage: Value) -> Value:
+    """Return λ in Å for a voltage in kV."""
+    volts = 1e3 * voltage
+    return 12.2639 / (volts + 0.97845e-6 * volts**2) ** 0.5
+
+
 def contrast_transfer(
     frequency_per_angstrom: torch.Tensor,
     *,
@@ -133,8 +144,7 @@ def contrast_transfer(
     Returns:
         `(B, P)`.
     """
-    volts, twice_angle = 1e3 * voltage, 2 * defocus_angle.deg2rad()
-    wavelength = 12.2639 / (volts + 0.97845e-6 * volts**2).sqrt()
+    wavelength, twice_angle = electron_wavelength(voltage), 2 * defocus_angle.deg2rad()
     astigmatism = math.pi * wavelength * (defocus_u - defocus_v) / 2
     x, y = frequency_per_angstrom.T
     squared = x**2 + y**2

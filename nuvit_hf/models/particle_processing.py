@@ -21,7 +21,7 @@ from .particle_images import (
     sign_score,
 )
 
-_OPTIONAL_CTF = {"phase_shift": 0.0, "ctf_bfactor": 0.0, "ctf_scale": 1.0}
+_OPTIONAL_CTF = {"phase_shift": 0.0, "ctf_bfactor": 0.0, "ctf_scale": 1.0, "ctf_phase_flipped": False}
 _ENOUGH_IMAGES = 20  # to tell their sign, and their level closely
 _ROUGHLY_SAME_LEVEL = 2.0
 
@@ -41,9 +41,10 @@ def particle_inputs(
     """Crop, centre and whiten particles as a model's training data were. Names and units are `io.Particles`'s.
 
     Args:
-        images: `(B, D, D)`, or one `(D, D)`, as extracted: neither phase-flipped nor multiplied by their CTFs.
+        images: `(B, D, D)`, or one `(D, D)`, as extracted, and not multiplied by their CTFs.
         rotations: `(B, 3, 3)` matrices R in the model's frame. The image's frequency k is the volume's (kx, ky, 0) · R.
-        ctf: The parameters of `contrast_transfer`, each one number or `(B,)`.
+        ctf: The parameters of `contrast_transfer`, each one number or `(B,)`. Also `ctf_phase_flipped`, which by
+            default is true if the training data were.
         pixel_size: In Å.
         shifts: `(B, 2)` t = (x, y) in pixels. Multiplying the spectrum by exp(-2πi k·t) centres the particle.
         gain: A factor for the images, negative to invert them. By default they are scaled to the training data's level.
@@ -66,7 +67,9 @@ def particle_inputs(
             f"ctf {'has' if wrong[0] in ctf else 'lacks'} {wrong[0]}. It needs {', '.join(CTF_FIELDS)}, and may have "
             f"{', '.join(_OPTIONAL_CTF)}."
         )
-    parameters = {name: each(name, values) for name, values in {**_OPTIONAL_CTF, **ctf}.items()}
+    given = {**_OPTIONAL_CTF, "ctf_phase_flipped": calibration.phase_flipped, **ctf}
+    parameters = {name: each(name, values) for name, values in given.items()}
+    flipped = parameters.pop("ctf_phase_flipped")[:, None] != 0
     _check_units(parameters, planes := each("rotations", rotations, 3, 3))
 
     pixel_sizes, width = each("pixel_size", pixel_size).unique().tolist(), calibration.field_of_view_angstrom
@@ -78,6 +81,7 @@ def particle_inputs(
         values = values * shift_phases(each("shifts", shifts, 2) / span, box_size)
     gain = _matching_gain(values, calibration, box_size) if gain is None else gain
     transfer = contrast_transfer(half_disc(box_size, stack.device) / width, **parameters)
+    transfer = torch.where(flipped, transfer.abs(), transfer)
     return replace(calibration, gain=calibration.gain * gain).whitened(values, transfer, planes, box_size)
 
 

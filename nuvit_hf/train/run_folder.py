@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ from filelock import FileLock, Timeout
 
 from nuvit_hf import __version__
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.files import SCRATCH_PREFIX
-from nuvit_hf.io.run_records import FORMAT_VERSION, RUN_RECORD, Record, read_record, write_record
+from nuvit_hf.io.files import SCRATCH_PREFIX, clear_scratch, scratch_folder
+from nuvit_hf.io.run_records import FORMAT_VERSION, IMAGE_CHECKSUMS, RUN_RECORD, Record, read_record, write_record
 from nuvit_hf.train.hardware import describe_hardware
 from nuvit_hf.train.processes import on_main, process_count
 from nuvit_hf.train.recipe import Kind, Recipe
@@ -34,20 +33,19 @@ def finishing(folder: Path, record: Record, recipe: Recipe, *parts: Any) -> Iter
 
     Then move it all in, and only then mark the run as finished.
     """
-    with TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
-        yield Path(scratch)
+    with scratch_folder(folder) as scratch:
+        yield scratch
         with writing_tensors(folder):
             for part in parts:
                 part.save_pretrained(scratch, with_code=False)
-        Path(scratch, "recipe.yaml").write_text(recipe.as_yaml(), encoding="utf-8")
-        for path in Path(scratch).iterdir():
+        (scratch / "recipe.yaml").write_text(recipe.as_yaml(), encoding="utf-8")
+        for path in scratch.iterdir():
             if path.suffix == ".safetensors":
                 shutil.copymode(folder / RUN_RECORD, path)  # its library leaves it private
             shutil.rmtree(folder / path.name, ignore_errors=True)  # a folder from a finish that was cut short
             path.replace(folder / path.name)
     write_record(folder, record)
-    for leftover in (folder / CHECKPOINTS, *folder.glob(f"{SCRATCH_PREFIX}*")):
-        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
 
 
 def refuse_foreign(folder: Path) -> None:
@@ -121,7 +119,10 @@ def _claim(folder: Path, identity: Record, facts: Record, kind: type[Recipe]) ->
             elif difference := _first_difference(
                 _comparable(record, identity, kind), _comparable(identity, identity, kind)
             ):
-                raise InputError(f"{folder} holds a different run: {difference}. Choose another --out, or remove it.")
+                raise InputError(f"{folder} holds a different run: {difference}. Choose another --out.")
+            clear_scratch(folder, unlocked_too=True)
+            if "results" in record:  # a kill may have come between the record and the clearing up
+                shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
             try:
                 yield record
             except InputError:
@@ -129,7 +130,8 @@ def _claim(folder: Path, identity: Record, facts: Record, kind: type[Recipe]) ->
                     shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
                 raise
             finally:
-                if {path.name for path in folder.iterdir()} <= {_LOCK, RUN_RECORD}:
+                if {path.name for path in folder.iterdir()} <= {_LOCK, RUN_RECORD, IMAGE_CHECKSUMS}:
+                    shutil.rmtree(folder / IMAGE_CHECKSUMS, ignore_errors=True)
                     (folder / RUN_RECORD).unlink()
     finally:
         if {path.name for path in folder.iterdir()} <= {_LOCK}:

@@ -2,9 +2,7 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +20,24 @@ from nuvit_hf.cryoem.analysis.results import (
 )
 from nuvit_hf.cryoem.reconstruction.embedding import load_reconstruction
 from nuvit_hf.cryoem.reconstruction.outliers import OUTLIER_SCORE
-from nuvit_hf.cryoem.reconstruction.saved import ANALYSIS, ANALYSIS_RECORD, ParticleResults, finished_record
+from nuvit_hf.cryoem.reconstruction.recipe import CLUSTERS, FRAMES, analysis_needs
+from nuvit_hf.cryoem.reconstruction.saved import (
+    ANALYSIS_RECORD,
+    REPORT,
+    ParticleResults,
+    analysis_folders,
+    copy_first_report,
+    finished_record,
+    first_analysis,
+)
 from nuvit_hf.cryoem.sharpening import check_b_factor
 from nuvit_hf.io import InputError
-from nuvit_hf.io.files import atomic_path, refuse_existing
+from nuvit_hf.io.files import atomic_path, clear_scratch, is_free, refuse_existing
 from nuvit_hf.models.devices import Device
 from nuvit_hf.train.hardware import choose_device, enough_memory
 
 MAX_CLUSTERS = MAX_FRAMES = 200
 _MIN_BOX = 16
-_REPORT = "report.html"
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +48,8 @@ def analyze(
     run: str | Path,
     out: str | Path | None = None,
     *,
-    clusters: int = 10,
-    frames: int = 12,
+    clusters: int = CLUSTERS,
+    frames: int = FRAMES,
     through: Sequence[int] = (),
     flip: bool = False,
     b_factor: float = 0.0,
@@ -64,13 +70,19 @@ def analyze(
         What `analysis.json` records, among it "cluster_sizes" and "outliers"; and "folder", where that is.
     """
     run, device = Path(run).expanduser(), choose_device(device)
-    record, out = finished_record(run), _free_folder(run) if out is None else Path(out).expanduser()
+    record = finished_record(run)
+    out = next(filter(is_free, analysis_folders(run))) if out is None else Path(out).expanduser()
     refuse_existing(out)
+    clear_scratch(run)
     _, state_maps, _, width = load_reconstruction(run, device)
     particles, full_box = ParticleResults.load(run), len(state_maps.consensus_support)
     maps = StyledMaps(state_maps, width, full_box if box_size is None else box_size, flip, b_factor)
     _check_options(maps, full_box, clusters, frames, through)
-    logger.info("Analysing %s particles", f"{len(particles.table):,}")
+    frame_box = box_size or len(state_maps.change_support)
+    series = (clusters, frames) if record["results"]["variability_found"] else (0, 0)
+    needs = analysis_needs(len(particles.table), full_box, maps.box_size, frame_box, *series)
+    logger.info("Analysing %s particles, with %s", f"{len(particles.table):,}", needs)
+    needs.require(out, device, "Give fewer --clusters or --frames or a smaller --box-size, or use a larger machine.")
     good = particles.table["outlier_score"].to_numpy() <= OUTLIER_SCORE
     space = None
     if record["results"]["variability_found"]:
@@ -89,22 +101,15 @@ def analyze(
     with atomic_path(out) as folder:
         folder.mkdir()
         write_tables(folder, table, space)
-        frame_box = box_size or len(state_maps.change_support)
         findings = write_maps(folder, particles._replace(table=table), good, space, maps, frame_box, run / "mask.mrc")
         analysis["contour_level"] = findings.contour_level
         plots = analysis_plots(record, findings)
         save_plots(plots, folder / "plots")
-        (folder / _REPORT).write_text(reconstruction_report(record, analysis, findings, plots), encoding="utf-8")
+        (folder / REPORT).write_text(reconstruction_report(record, analysis, findings, plots), encoding="utf-8")
         (folder / ANALYSIS_RECORD).write_text(json.dumps(analysis, indent=2) + "\n")
-    if out == run / ANALYSIS:
-        with atomic_path(run / _REPORT) as path:
-            shutil.copyfile(out / _REPORT, path)
+    if out.resolve() == first_analysis(run).resolve():
+        copy_first_report(run)
     return analysis | {"folder": out}
-
-
-def _free_folder(run: Path) -> Path:
-    folders = (run / (f"{ANALYSIS}_{number}" if number > 1 else ANALYSIS) for number in count(1))
-    return next(folder for folder in folders if not folder.exists())
 
 
 def _check_options(maps: StyledMaps, full_box: int, clusters: int, frames: int, through: Sequence[int]) -> None:

@@ -12,7 +12,9 @@ from nuvit_hf.cryoem.backprojection import filter_shells, flatten_outside, fsc_g
 from nuvit_hf.cryoem.consensus import backproject_halves
 from nuvit_hf.cryoem.figures import independence_text, write_fsc
 from nuvit_hf.cryoem.masks import automatic_mask, sphere
+from nuvit_hf.cryoem.pose_checks import refuse_mix_ups
 from nuvit_hf.cryoem.reconstruction.saved import finished_record
+from nuvit_hf.cryoem.resolution import reaches_nyquist
 from nuvit_hf.cryoem.selection import Selection, choose_particles, is_narrowed
 from nuvit_hf.cryoem.sharpening import apply_b_factor, check_b_factor, flip_hand
 from nuvit_hf.cryoem.stream import ParticleStream
@@ -20,17 +22,20 @@ from nuvit_hf.io import InputError, Particles
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.maps import read_mask, write_map
 from nuvit_hf.io.particles.subsets import original_rows
-from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, corrected_fsc, resolution
+from nuvit_hf.metrics.fsc import corrected_fsc, resolution
 from nuvit_hf.models.devices import Device
 from nuvit_hf.models.particle_images import SURE_SIGN
 from nuvit_hf.train.hardware import choose_device, enough_memory
+from nuvit_hf.train.resources import Needs
 
 MIN_BOX = 16
+_CHECKED_PARTICLES, _CHECKED_BOX = (450, 2400), 24  # between those counts, a quarter of the particles
+_SMALLER = "Give a smaller --box-size."
 _LEAST_SIGNAL = 0.04  # the share of a shell's power that counts as signal, however little the halves agree
 logger = logging.getLogger(__name__)
 
 
-@enough_memory("Give a smaller --box-size.")
+@enough_memory(_SMALLER)
 def backproject(
     particles: str | Path,
     out: str | Path,
@@ -39,6 +44,7 @@ def backproject(
     box_size: int | None = None,
     flip: bool = False,
     b_factor: float = 0.0,
+    check_poses: bool = True,
     device: Device | None = None,
     **selection: Unpack[Selection],
 ) -> dict[str, Any]:
@@ -49,6 +55,7 @@ def backproject(
         box_size: Fourier-crop to this even box. By default, the images' own.
         flip: Mirror every map that is written, and the mask.
         b_factor: In Å², for the filtered map. A negative one sharpens.
+        check_poses: Whether to stop if a sample of the images proves a mix-up of poses, shifts or CTFs.
         device: As for `reconstruct`.
     Returns:
         What `results.json` records, among it "resolution_angstrom" and, in words, the "independence" of the halves.
@@ -64,13 +71,17 @@ def backproject(
     rows = original_rows(chosen)
     band = _training_resolution(Path(run)) if (run := selection.get("run")) and is_narrowed(selection) else None
 
-    stream = ParticleStream.calibrated(chosen, np.arange(len(chosen)), size, device)
+    Needs(memory=0.7 + 90e-9 * size**3, disk=20e-9 * size**3).require(out, device, _SMALLER)
+    stream = ParticleStream.calibrated(chosen, np.arange(len(chosen)), size, device).announced()
     half_sizes = np.bincount(stream.half_sets(stream.rows), minlength=2).tolist()
     if not min(half_sizes):
         raise InputError(
             f"The {len(chosen):,} chosen particle(s) of {chosen.path} all lie in one half set, so there is no second "
             "half map. Choose particles from both."
         )
+    if check_poses:
+        count = int(np.clip(len(chosen) // 4, *_CHECKED_PARTICLES))
+        refuse_mix_ups(stream, count, min(size, _CHECKED_BOX), "give --no-check-poses")
     halves, density = _maps(stream, size)
     weights = automatic_mask(halves) if given_mask is None else given_mask
     curves = corrected_fsc(halves, weights)
@@ -83,12 +94,13 @@ def backproject(
         "box_size": size,
         "pixel_size_angstrom": pixel_size,
         "light_on_dark": stream.stored_light_on_dark,
+        "phase_flipped": stream.calibration.phase_flipped,
         "mask": "automatic" if mask is None else str(mask),
         "hand_flipped": flip,
         "b_factor": b_factor,
         "resolution_angstrom": resolution(curves.corrected, width),
         "unmasked_resolution_angstrom": resolution(curves.unmasked, width),
-        "limited_by_box": bool(curves.corrected.min() >= HALF_MAP_THRESHOLD),
+        "limited_by_box": reaches_nyquist(curves.corrected),
     }
     results["independence"] = independence_text(results)
     _warn(stream, results["resolution_angstrom"])

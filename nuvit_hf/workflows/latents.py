@@ -15,6 +15,7 @@ from nuvit_hf.io.latents import read_latents
 from nuvit_hf.io.particles import ParticleFiles
 from nuvit_hf.models.devices import Device
 from nuvit_hf.train.hardware import choose_device, enough_memory
+from nuvit_hf.train.resources import Needs
 
 MAX_VOLUMES = 2000
 
@@ -57,6 +58,8 @@ def volumes(
             f"--z holds {len(latents):,} latents, over the limit of {MAX_VOLUMES:,} maps. A run's z.npy has a row for "
             "every particle: save the few that you want, such as np.load('z.npy')[:10]."
         )
-    pixel_size = width / len(maps.consensus_support)
+    size = len(maps.consensus_support)
+    needs = Needs(memory=0.6 + 25e-9 * size**3, disk=4e-9 * len(latents) * size**3)
+    needs.require(Path(out), device, "Give fewer latents, or use a larger machine.")
     densities = (network.decode_volumes(torch.tensor(latent[None]))[0] for latent in latents)
-    return write_numbered(densities, range(len(latents)), Path(out), "volume", pixel_size)
+    return write_numbered(densities, range(len(latents)), Path(out), "volume", width / size)

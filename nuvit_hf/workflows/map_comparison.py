@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nuvit_hf.cryoem.resolution import reaches_nyquist
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.maps import read_map, read_mask
 from nuvit_hf.metrics import fsc as metric
@@ -27,7 +28,8 @@ def fsc(
     """Correlate two MRC maps shell by shell.
 
     Returns:
-        "auc"; "resolution_0.5" and "resolution_0.143", in the "unit" Å or, with no pixel size, in pixels; and the
+        "auc"; "resolution_0.5" and "resolution_0.143", in the "unit" Å or, with no pixel size, in pixels;
+        "reaches_nyquist_0.5" and "reaches_nyquist_0.143", true if the curve never falls below that threshold; and the
         curve, as "frequency" in cycles per pixel and "fsc".
     """
     device, maps = choose_device(device), [read_map(path, cube=True) for path in (first, second)]
@@ -47,6 +49,7 @@ def fsc(
     return {
         "auc": float(metric.fsc_auc(curve)),
         **{f"resolution_{x}": metric.resolution(curve, width, x) for x in THRESHOLDS},
+        **{f"reaches_nyquist_{x}": reaches_nyquist(curve, x) for x in THRESHOLDS},
         "unit": "Å" if pixel_size else "pixels",
         "frequency": [shell / size for shell in range(len(curve))],
         "fsc": curve.tolist(),

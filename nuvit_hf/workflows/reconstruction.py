@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import shlex
-from functools import cache
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -11,7 +10,8 @@ import numpy as np
 import torch
 
 from nuvit_hf import workflows
-from nuvit_hf.cryoem.pose_checks import POSES_DO_NOT_MATTER, check_sample
+from nuvit_hf.cryoem.image_checksums import ImageChecksums
+from nuvit_hf.cryoem.pose_checks import refuse_mix_ups
 from nuvit_hf.cryoem.reconstruction.fitting import (
     Problem,
     fit_reconstruction,
@@ -21,7 +21,7 @@ from nuvit_hf.cryoem.reconstruction.recipe import (
     reconstruction_defaults,
     reconstruction_needs,
 )
-from nuvit_hf.cryoem.reconstruction.saved import ANALYSIS
+from nuvit_hf.cryoem.reconstruction.saved import REPORT, copy_first_report, first_analysis
 from nuvit_hf.cryoem.selection import choose_particles
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
@@ -30,13 +30,13 @@ from nuvit_hf.io.indices import Indices
 from nuvit_hf.io.maps import read_mask
 from nuvit_hf.io.particles import ParticleFiles
 from nuvit_hf.io.run_records import Record
-from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.devices import Device
 from nuvit_hf.train.examples import content_keys, fingerprint
 from nuvit_hf.train.hardware import enough_memory
 from nuvit_hf.train.processes import go_on_alone, is_main, on_main, together
 from nuvit_hf.train.recipe import read_recipe
-from nuvit_hf.train.rows import Rows, sample_rows
+from nuvit_hf.train.resources import Needs, release_freed_memory
+from nuvit_hf.train.rows import Rows
 from nuvit_hf.train.run_folder import begun_recipe, claim
 from nuvit_hf.train.settings_files import SettingsSource
 from nuvit_hf.train.splits import held_out
@@ -45,11 +45,12 @@ MIN_PARTICLES = 100
 MIN_BOX, MAX_BOX = 16, 512
 _MIN_HELD_OUT = 10
 _CHECKED_PARTICLES, _CHECKED_BOX = 2400, 32
+_SMALLER = "Lower maps.box_size or maps.num_changes in a recipe, or extract the particles with a smaller box."
 
 logger = logging.getLogger(__name__)
 
 
-@enough_memory("Lower maps.box_size or maps.num_changes in a recipe, or extract the particles with a smaller box.")
+@enough_memory(_SMALLER)
 def reconstruct(
     particles: str | Path,
     out: str | Path,
@@ -87,19 +88,23 @@ def reconstruct(
         pixel_size = found.width_angstrom / size
         masks = [None if x is None else torch.from_numpy(read_mask(x, size, pixel_size)) for x in (mask, focus_mask)]
         train, validation = _split(found, begun or given)
-        calibrated = cache(lambda: ParticleStream.calibrated(found, np.arange(len(found)), size, chosen))
-        resolved = begun or _resolve(given, recipe, calibrated(), size, len(train))
-        with claim(out, _identity(found, masks), given, resolved, chosen) as record:
+        checksums = ImageChecksums(found)
+        stream = ParticleStream.calibrated(found, np.arange(len(found)), size, chosen).announced()
+        resolved = begun or _resolve(given, recipe, stream, size, len(train))
+        with claim(out, _identity(found, stream, masks), given, resolved, chosen) as record:
+            checksums.hold_to(out, record)
             if "results" in record:
                 logger.info("%s already holds this run, finished.", out)
             else:
-                problem, config = Problem(calibrated(), size, train, validation, *masks), resolved.config(recipe)
-                _announce(problem, config, resolved)
+                problem, config = Problem(stream, size, train, validation, *masks), resolved.config(recipe)
+                needs = reconstruction_needs(len(found), size, config, resolved.maps, analysis)
+                _announce(problem, resolved, needs)
+                on_main(lambda: needs.require(out, chosen, _SMALLER))
                 record = fit_reconstruction(problem, config, resolved, out, record)
             if not was_main:
                 return {}
             go_on_alone()
-            if analysis and not (out / ANALYSIS).exists():
+            if analysis:
                 _analyze_saved_run(out, chosen)
             return record["results"]
 
@@ -142,25 +147,22 @@ def _resolve(
 
 def _check_poses(stream: ParticleStream, size: int) -> bool:
     """Stop at a mix-up of poses, shifts or CTFs, and tell whether the particles look like many species."""
-    check = check_sample(stream, sample_rows(stream.rows, _CHECKED_PARTICLES), min(size, _CHECKED_BOX))
-    if check and check.problem:
-        raise InputError(f"{stream.particles.path}: {check.problem} To go on regardless, set data.check_poses: false.")
-    if check and not check.poses_matter:
-        logger.warning("Warning: %s", POSES_DO_NOT_MATTER)
+    check = refuse_mix_ups(stream, _CHECKED_PARTICLES, min(size, _CHECKED_BOX), "set data.check_poses: false")
     return bool(check and check.many_species)
 
 
-def _identity(found: Particles, masks: list[torch.Tensor | None]) -> Record:
-    source, rows = ParticleSource(found), np.arange(len(found))
+def _identity(found: Particles, stream: ParticleStream, masks: list[torch.Tensor | None]) -> Record:
+    source, rows = ParticleSource(found), stream.rows
     data = fingerprint(content_keys(source, rows), found.independent_units, source.metadata(rows))
     return {
         "task": "reconstruction",
         "data": {"count": len(found), "fingerprint": data},
         "masks": [None if x is None else hashlib.sha256(x.numpy().tobytes()).hexdigest()[:16] for x in masks],
+        "phase_flips_corrected": None if stream.particles is found else True,
     }
 
 
-def _announce(problem: Problem, config: NUViTConfig, recipe: ReconstructionRecipe) -> None:
+def _announce(problem: Problem, recipe: ReconstructionRecipe, needs: Needs) -> None:
     stream, size, found = problem.stream, problem.box_size, problem.stream.particles
     pixel_size = found.width_angstrom / size
     logger.info("Data: %s particles, box %d at %.3g Å", f"{len(found):,}", size, pixel_size)
@@ -168,13 +170,18 @@ def _announce(problem: Problem, config: NUViTConfig, recipe: ReconstructionRecip
         logger.warning(
             "The maps stop at %.1f Å, where aberrations that are not applied begin to matter.", 2 * pixel_size
         )
-    memory, disk = reconstruction_needs(len(found), size, config, recipe.maps)
-    logger.info("Device: %s. The run needs about %.2g GB of memory and %.2g GB of disk.", stream.device, memory, disk)
+    logger.info("Device: %s. The run needs %s.", stream.device, needs)
     logger.info("Recipe:\n%s", recipe.as_yaml(compact=True).rstrip())
     logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
 
 
 def _analyze_saved_run(out: Path, device: torch.device) -> None:
+    """Make whichever of the first analysis and the copy of its report is missing."""
+    if (first_analysis(out) / REPORT).is_file():
+        if not (out / REPORT).is_file():
+            copy_first_report(out)
+        return
+    release_freed_memory()
     try:
         workflows.analyze(out, device=device)
     except BaseException:

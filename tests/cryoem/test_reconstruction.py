@@ -155,7 +155,7 @@ def test_every_image_is_read_twice_besides_a_few_samples(run, tmp_path, monkeypa
     read, counts = Particles.read_blocks, np.zeros(1500, int)
 
     def counted(particles, positions):
-        if not {"_measure", "check_sample", "_thumbnails"} & {frame.name for frame in traceback.extract_stack()}:
+        if not {"calibrated", "check_sample", "_thumbnails"} & {frame.name for frame in traceback.extract_stack()}:
             np.add.at(counts, positions, 1)
         return read(particles, positions)
 

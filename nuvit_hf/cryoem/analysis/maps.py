@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from nuvit_hf.io.files import atomic_path
 from nuvit_hf.io.maps import write_map
 from nuvit_hf.models.particle_maps import StateMaps, kernel_weights
 from nuvit_hf.models.transform import crop_volume, fourier_resize
+from nuvit_hf.train.resources import release_freed_memory
 
 _PREVIEW_VOXELS, _PREVIEW_BOX = 4e6, 64
 _CONTOUR_OF_PEAK = 0.25
@@ -72,9 +74,10 @@ class StyledMaps:
         margin = max(0, int((0.5 - reach) * self.box_size) - 1)
         inside = (slice(margin, self.box_size - margin),) * 3
         size = min(self.box_size - 2 * margin, _PREVIEW_BOX, int((_PREVIEW_VOXELS / (1 + count)) ** (1 / 3)) // 2 * 2)
-        basis = [fourier_resize(self.consensus()[inside], size, 3)]
-        basis += [fourier_resize(change[inside], size, 3) for change in self._changes(torch.eye(count))]
-        return Preview(*(x.cpu() for x in (torch.stack(basis), self.maps.anchors, self.maps.width, self.maps.mixing)))
+        basis = torch.empty(1 + count, size, size, size)
+        for number, volume in enumerate(chain([self.consensus()], self._changes(torch.eye(count)))):
+            basis[number] = fourier_resize(volume[inside], size, 3)
+        return Preview(basis, *(x.cpu() for x in (self.maps.anchors, self.maps.width, self.maps.mixing)))
 
     def _styled(self, volume: torch.Tensor) -> torch.Tensor:
         return apply_b_factor(self.place(volume), self.b_factor, self.pixel_size)
@@ -101,4 +104,5 @@ def write_numbered(
         progress = tqdm(names, desc="Writing maps", unit="", delay=2, leave=False)
         for name, density in zip(progress, densities, strict=True):
             write_map(folder / name, density.cpu().numpy(), pixel_size)
+            release_freed_memory()
     return [out / name for name in names]

@@ -9,6 +9,7 @@ from nuvit_hf.cryoem.analysis.explorer import explorer
 from nuvit_hf.cryoem.analysis.findings import Analysis, StateResults
 from nuvit_hf.cryoem.analysis.plots import Plot
 from nuvit_hf.cryoem.reconstruction.outliers import OUTLIER_SCORE
+from nuvit_hf.cryoem.resolution import reaches_nyquist, resolution_text
 from nuvit_hf.report.page import Section, plot_style, provenance, render_page
 
 _CONVERGENCE = {
@@ -94,10 +95,11 @@ def reconstruction_report(
         "consensus scores high too, so look before you discard."
     )
     worst = "Each has its index and score, and below it the consensus as its pose and CTF should show it."
+    found = resolution_text(results["consensus_resolution_angstrom"], reaches_nyquist(record["consensus_fsc"]))
     consensus = (
-        "All the particles, with the mask's outline. Inside the mask, the half maps agree to "
-        f"{results['consensus_resolution_angstrom']:.1f} Å (FSC 0.143, not corrected for the mask). They are "
-        "independent if the refinement kept the same half sets apart, and no latent chose the particles."
+        f"All the particles, with the mask's outline. Inside the mask, and not corrected for it, the resolution is "
+        f"{found}. The half maps are independent if the refinement kept the same half sets apart, and no latent chose "
+        "the particles."
     )
     training = f"{convergence_text(results)} The loss is counted from that of the consensus alone. Lower is better."
     sections = [

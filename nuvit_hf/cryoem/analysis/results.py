@@ -75,17 +75,18 @@ def _write_series(
     folder: Path, stem: str, first: int, latents: NDArray[np.float32], maps: StyledMaps
 ) -> NDArray[np.float32]:
     """Write `(n, L)` latents and their maps, numbered from `first`. Return their `(n, 3, D, D)` projections."""
-    views = []
+    # Made in advance: small arrays that stay between the freed maps would keep their memory from being used again.
+    views = np.empty((len(latents), 3, maps.box_size, maps.box_size), np.float32)
 
     def densities() -> Iterator[torch.Tensor]:
-        for latent in latents:
+        for own, latent in zip(views, latents, strict=True):
             density = maps.state(torch.tensor(latent))
-            views.append([density.sum(axis).numpy(force=True) for axis in range(3)])
+            own[:] = [density.sum(axis).numpy(force=True) for axis in range(3)]
             yield density
 
     write_numbered(densities(), range(first, first + len(latents)), folder, stem, maps.pixel_size)
     np.save(folder / "z.npy", latents)
-    return np.array(views)
+    return views
 
 
 def _state_tables(

@@ -109,7 +109,7 @@ def embed_particles(saved: Reconstruction, particles: Particles) -> NDArray[np.f
     particles.require("poses", "ctf")
     particles.check_stacks()
     model, size = saved.model, saved.model.config.image_size
-    stream = ParticleStream.like(particles, saved.calibration, size, model.device)
+    stream = ParticleStream.like(particles, saved.calibration, size, model.device).announced()
     require_same_frame(stream, model.volumes)
     return _measure_all(model, _embedding, lambda x: stream.batches(x, size), stream.rows, None)["latents"].numpy()
 

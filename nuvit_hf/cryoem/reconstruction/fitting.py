@@ -17,6 +17,7 @@ from nuvit_hf.cryoem.reconstruction.recipe import ReconstructionRecipe
 from nuvit_hf.cryoem.reconstruction.results import convergence, describe_consensus, write_results
 from nuvit_hf.cryoem.reconstruction.saved import describe_file
 from nuvit_hf.cryoem.reconstruction.state_maps import StateMapping
+from nuvit_hf.cryoem.resolution import reaches_nyquist
 from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io import InputError
 from nuvit_hf.io.run_records import Record
@@ -124,6 +125,7 @@ def fit_reconstruction(
         "light_on_dark": stream.stored_light_on_dark,
         "latent_axes": latents.shape[1],
         "consensus_resolution_angstrom": consensus_resolution,
+        "consensus_reaches_nyquist": reaches_nyquist(curve),
         **convergence(history),
     }
     finished = record | {"history": history, "results": results, "consensus_fsc": curve}

@@ -5,12 +5,17 @@ import math
 import torch
 from pydantic import Field
 
+from nuvit_hf.cryoem.consensus import backprojection_grid
 from nuvit_hf.models.configuration_nuvit import TOKENIZERS, NUViTConfig
 from nuvit_hf.models.particle_slicing import even_size
 from nuvit_hf.train.defaults import encoder_settings, image_model, image_row, schedule
 from nuvit_hf.train.hardware import is_large
 from nuvit_hf.train.recipe import RECONSTRUCTION_SETTINGS, Recipe, Section, Settings, SplitOptions, ignored
+from nuvit_hf.train.resources import Needs
 from nuvit_hf.train.settings_files import SettingsSource
+
+CLUSTERS, FRAMES = 10, 12  # an analysis's defaults
+_LONG_PASS = 1e8  # pixels. A pass over fewer ends before its sums are saved
 
 
 class ParticleOptions(SplitOptions):
@@ -63,9 +68,23 @@ def reconstruction_defaults(
     return {"data": {"many_species": many_species}, "model": model, "training": training, "maps": maps}
 
 
-def reconstruction_needs(count: int, box: int, config: NUViTConfig, maps: MapOptions) -> tuple[float, float]:
-    """Return the gigabytes of memory, for each process, and of disk that `count` particles need at this box."""
+def analysis_needs(count: int, full_box: int, box: int, frame_box: int, clusters: int, frames: int) -> Needs:
+    """Return what it takes to analyse a run at `full_box` into maps of `box` and three trajectories of `frame_box`."""
+    maps = 4 * ((clusters + 2) * box**3 + 3 * frames * frame_box**3)
+    return Needs(0.9 + (35 * full_box**3 + 300 * count) / 1e9, 0.03 + (maps + 400 * count) / 1e9)
+
+
+def reconstruction_needs(count: int, box: int, config: NUViTConfig, maps: MapOptions, analysis: bool) -> Needs:
+    """Return what `count` particles need at this box: the memory of each process, and the run folder at its largest."""
     change_box = max(config.image_size, min(maps.box_size, box))
-    cropped = 12 * count * math.pi / 8 * config.image_size**2
-    memory = max(100 * box**3, 55 * maps.num_changes * change_box**3) + cropped
-    return 1.2 + memory / 1e9, (cropped + 100 * box**3) / 1e9
+    cropped, changes = 12 * count * math.pi / 8 * config.image_size**2, maps.num_changes * change_box**3
+    memory = max(100 * box**3, 35 * box**3 + 55 * changes) + cropped
+
+    def saved(sums: float, size: int) -> float:
+        return 2 * sums if count * size**2 > _LONG_PASS else 0  # a new save is written before the last is removed
+
+    sums = 12 * backprojection_grid(box) ** 3
+    checkpoints = cropped + max(sums, saved(sums, box)) + 8 * box**3 + saved(40 * changes, change_box)
+    results = 19 * box**3 + 2 * changes + 200 * count
+    later = analysis_needs(count, box, box, change_box, CLUSTERS, FRAMES).disk if analysis else 0
+    return Needs(1.2 + memory / 1e9, results / 1e9 + max(0.03 + checkpoints / 1e9, later), cropped / 1e9)

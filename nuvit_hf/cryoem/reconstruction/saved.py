@@ -7,6 +7,9 @@ Wherever `run` is taken here, it may name a run folder or an analysis folder. Fi
 import filecmp
 import hashlib
 import json
+import shutil
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 from zipfile import BadZipFile
@@ -17,6 +20,7 @@ from numpy.typing import NDArray
 
 from nuvit_hf.io import Particles, read_particles
 from nuvit_hf.io.errors import InputError, first_line
+from nuvit_hf.io.files import atomic_path, is_free
 from nuvit_hf.io.particles import ParticleFiles
 from nuvit_hf.io.particles.columns import match_rows
 from nuvit_hf.io.particles.subsets import indices_beside, original_rows
@@ -25,7 +29,7 @@ from nuvit_hf.io.run_records import RUN_RECORD
 INDICES = "indices.npy"
 _LATENTS, _TABLE, _THUMBNAILS = "z.npy", "particles.parquet", "thumbnails.npz"
 
-ANALYSIS, ANALYSIS_RECORD = "analysis", "analysis.json"
+ANALYSIS, ANALYSIS_RECORD, REPORT = "analysis", "analysis.json", "report.html"
 _RECORDS = (ANALYSIS_RECORD, RUN_RECORD)
 
 
@@ -111,6 +115,24 @@ def run_particles(run: Path, particles: str | Path, **files: Unpack[ParticleFile
     elif own["is_subset"] and not indices_beside(found.path).is_file():
         cause = f"{indices_beside(found.path).name} is not beside it"
     raise InputError(f"{found.path} is not the particle file of {run}: {cause}. Give the run's own {own['name']}.")
+
+
+def analysis_folders(run: Path) -> Iterator[Path]:
+    """Yield the names that a run's analyses get by default, without end."""
+    return (run / (f"{ANALYSIS}_{number}" if number > 1 else ANALYSIS) for number in count(1))
+
+
+def first_analysis(run: Path) -> Path:
+    """Return the first of the `analysis_folders` that is whole, or free for a new analysis."""
+    return next(
+        x for x in analysis_folders(run) if is_free(x) or all((x / y).is_file() for y in (ANALYSIS_RECORD, REPORT))
+    )
+
+
+def copy_first_report(run: Path) -> None:
+    """Put a copy of the first analysis's report in the run folder."""
+    with atomic_path(run / REPORT) as path:
+        shutil.copyfile(first_analysis(run) / REPORT, path)
 
 
 def analysis_file(run: Path, name: str) -> Path:
