@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nuvit_hf.cryoem.backprojection import filter_shells, flatten_outside, fsc_gains, wiener_gains
-from nuvit_hf.cryoem.consensus import backproject_halves
+from nuvit_hf.cryoem.consensus import backproject_halves, backprojection_grid
 from nuvit_hf.cryoem.figures import independence_text, write_fsc
 from nuvit_hf.cryoem.masks import automatic_mask, sphere
 from nuvit_hf.cryoem.pose_checks import refuse_mix_ups
@@ -71,7 +71,8 @@ def backproject(
     rows = original_rows(chosen)
     band = _training_resolution(Path(run)) if (run := selection.get("run")) and is_narrowed(selection) else None
 
-    Needs(memory=0.7 + 90e-9 * size**3, disk=20e-9 * size**3).require(out, device, _SMALLER)
+    memory = 0.8 + (60 * size**3 + 30 * backprojection_grid(size) ** 3) / 1e9
+    Needs(memory, disk=20 * size**3 / 1e9).require(out, device, _SMALLER)
     stream = ParticleStream.calibrated(chosen, np.arange(len(chosen)), size, device).announced()
     half_sizes = np.bincount(stream.half_sets(stream.rows), minlength=2).tolist()
     if not min(half_sizes):

@@ -71,19 +71,20 @@ def reconstruction_defaults(
 def analysis_needs(count: int, full_box: int, box: int, frame_box: int, clusters: int, frames: int) -> Needs:
     """Return what it takes to analyse a run at `full_box` into maps of `box` and three trajectories of `frame_box`."""
     maps = 4 * ((clusters + 2) * box**3 + 3 * frames * frame_box**3)
-    return Needs(0.9 + (35 * full_box**3 + 300 * count) / 1e9, 0.03 + (maps + 400 * count) / 1e9)
+    return Needs(1.0 + (62 * full_box**3 + 300 * count) / 1e9, 0.03 + (maps + 400 * count) / 1e9)
 
 
 def reconstruction_needs(count: int, box: int, config: NUViTConfig, maps: MapOptions, analysis: bool) -> Needs:
     """Return what `count` particles need at this box: the memory of each process, and the run folder at its largest."""
     change_box = max(config.image_size, min(maps.box_size, box))
     cropped, changes = 12 * count * math.pi / 8 * config.image_size**2, maps.num_changes * change_box**3
-    memory = max(100 * box**3, 35 * box**3 + 55 * changes) + cropped
+    grid = backprojection_grid(box)
+    memory = max(70 * box**3 + 30 * grid**3, 35 * box**3 + 55 * changes) + cropped
 
     def saved(sums: float, size: int) -> float:
         return 2 * sums if count * size**2 > _LONG_PASS else 0  # a new save is written before the last is removed
 
-    sums = 12 * backprojection_grid(box) ** 3
+    sums = 12 * grid**3
     checkpoints = cropped + max(sums, saved(sums, box)) + 8 * box**3 + saved(40 * changes, change_box)
     results = 19 * box**3 + 2 * changes + 200 * count
     later = analysis_needs(count, box, box, change_box, CLUSTERS, FRAMES).disk if analysis else 0
