@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from functools import cached_property
+from threading import Lock
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nuvit_hf.classify.kept_items import KeptItems
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import Picture
-from nuvit_hf.io.items import item_files, kind_of_item, read_item
-from nuvit_hf.io.kspace import KSpaceOptions
+from nuvit_hf.io.items import Entry as Entry
+from nuvit_hf.io.items import check_options, decide_for_set, finish_item, item_files, open_item
+from nuvit_hf.io.kspace.bare import BareArray
+from nuvit_hf.io.kspace.options import KSpaceOptions, refuse_unused, stated_options
+from nuvit_hf.io.kspace.reading import Reading, for_later_sets
 from nuvit_hf.models.mri_data import KSpace, Scan
 from nuvit_hf.models.mri_images import PLANES, acquired_plane, bright_level, width_mm
-from nuvit_hf.models.pixel_arrays import channels_first, is_8_bit
+from nuvit_hf.models.pixel_arrays import (
+    DIM_BITS,
+    UnknownBitDepthError,
+    bits_in_use,
+    channels_first,
+    is_8_bit,
+    is_wide_integer,
+    with_significant_bits,
+)
 from nuvit_hf.train.examples import Survey, normalisation, short_names
 from nuvit_hf.train.hardware import read_ahead
 from nuvit_hf.train.rows import Rows, sample_rows
@@ -33,7 +46,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _CHUNK_VALUES = 2**22
 _SCANS_AT_ONCE = 16
-_TRIED_AS_KSPACE = 4
+_CHECKED_FOR_DEPTH = 64
+_FIRST_OPTIONS = ("axes", "matrix", "trajectory_unit", "variable")  # fingerprints hold these without their names
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +56,10 @@ class ImageSource(ABC):
     """Items that the processor takes."""
 
     chunk_rows, sample_size = 256, 1000
+    _significant_bits = ""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
 
     @abstractmethod
     def names(self, rows: Iterable[int]) -> list[str]: ...
@@ -50,61 +68,149 @@ class ImageSource(ABC):
     def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Any]]:
         """Yield each item's name and contents."""
 
-    def _map(self, function: Callable[[Any], T], rows: Rows, complex_images: bool) -> Iterator[T]:
-        """Apply a function to each item, adding the item's name to its complaints."""
-        for name, item in self._read(rows, complex_images):
+    @cached_property
+    def _kept(self) -> KeptItems:
+        return KeptItems()
+
+    def state(self, data: str, options: KSpaceOptions) -> None:
+        """Take the user's options for a source of pictures alone, named `data`."""
+        refuse_unused(data, options, {"significant_bits"})
+        self._significant_bits = stated_options(data, options).get("significant_bits", "")
+
+    def _stated_bits(self, rows: Iterable[int]) -> list[str]:
+        """Return each item's `significant_bits` option, or a blank."""
+        return [self._significant_bits for _ in rows]
+
+    def _reading(self, complex_images: bool | None, known: Reading | None = None) -> Reading:
+        """Return how bare complex arrays are read; see `decide_for_set`."""
+        return {}
+
+    def _open(self, rows: Rows, reading: Reading) -> Iterator[tuple[str, Any]]:
+        """Yield each item's name, and its contents as `open_item` does."""
+        return self._read(rows, True)
+
+    def _apply(self, function: Callable[[Any], T], rows: Rows, reading: Reading, keep: bool | None) -> Iterator[T]:
+        """Apply a function to each item, adding the item's name to its complaints. `keep` is for `KeptItems.fetch`."""
+        items = self._kept.fetch(rows, lambda missing: self._open(missing, reading), keep)
+        for row, (name, found) in zip(rows, items, strict=True):
+            item = self._finish(row, found, reading)
             try:
                 yield function(item)
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from error
 
+    def _finish(self, row: int, found: Any, reading: Reading) -> Any:
+        return found
+
+    def _map(self, function: Callable[[Any], T], rows: Rows, complex_images: bool) -> Iterator[T]:
+        """Apply a function to each item, as a new model that does or does not take complex images would read it."""
+        return self._apply(function, rows, self._reading(complex_images), None)
+
     def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
-        return iter(())
+        if any(bits := self._stated_bits(rows)):
+            yield np.array(bits)
 
     def survey(self, rows: Rows) -> Survey:
+        return self._survey_images(rows, {})
+
+    def _survey_images(self, rows: Rows, reading: Reading) -> Survey:
         def look(image: Picture) -> tuple[float, bool, bool, bool]:
             array = channels_first(image, 3)
             is_colour = len(array) > 1 and bool((array != array[0]).any())
             return np.sqrt(array[0].size), is_colour, is_8_bit(array), array.dtype.kind == "c"
 
-        looks = self._map(look, sample_rows(rows, self.sample_size), complex_images=True)
+        looks = self._apply(look, sample_rows(rows, self.sample_size), reading, True)
         sides, colour, eight_bit, is_complex = zip(*looks, strict=True)
-        scale = "8_bit" if any(eight_bit) else "as_stored"
+        scale = "8_bit" if any(eight_bit) or any(self._stated_bits(rows)) else "as_stored"
         return Survey("images", round(np.median(sides)), 3 if any(colour) else 1, scale, any(is_complex))
 
     def references(self, rows: Rows, are_grouped: bool) -> list[str]:
         return short_names(self.names(rows))
 
-    def check_fits(self, model: NUViTModel, processor: NUViTImageProcessor) -> None:  # noqa: B027
-        """The processor checks each image as it is read."""
+    def check_fits(self, model: NUViTModel, processor: NUViTImageProcessor) -> None:
+        self._check_stated_bits(processor)
+
+    def _check_stated_bits(self, processor: NUViTImageProcessor) -> None:
+        """Stop if `significant_bits` is stated, but would change nothing."""
+        stated = self._stated_bits(range(len(self)))
+        if not len(rows := np.flatnonzero([bits not in ("", "8") for bits in stated])):
+            return
+        reading, name = self._reading(processor.full_turn, processor.reading), self.names(rows[:1])[0]
+        if processor.value_scale not in ("8_bit", "by_type"):
+            name = f"A model whose value_scale is {processor.value_scale}"
+        elif any(self._apply(is_wide_integer, rows, reading, True)):
+            return
+        refuse_unused(name, {"significant_bits": stated[rows[0]]})
+
+    def _bits_in_use(self, rows: Rows, reading: Reading) -> list[int]:
+        """Return how many bits each of the 16-bit pictures among these rows needs."""
+        return list(filter(None, self._apply(bits_in_use, rows, reading, None)))
 
     def chunk_size(self, processor: NUViTImageProcessor) -> int:
         return max(1, min(self.chunk_rows, _CHUNK_VALUES // (processor.num_channels * processor.size["height"] ** 2)))
 
-    def _prepare(self, rows: Rows, processor: NUViTImageProcessor) -> list[torch.Tensor]:
-        items = self._map(processor.prepare_slices, rows, processor.full_turn)
+    @cached_property
+    def _mostly_fills_16_bits(self) -> bool:
+        """Tell whether a dim 16-bit picture is only a dark one among pictures that use the whole range."""
+        bits = self._bits_in_use(sample_rows(self._picture_rows(), _CHECKED_FOR_DEPTH), {})
+        return 2 * sum(count > DIM_BITS for count in bits) > len(bits)
+
+    def _picture_rows(self) -> Rows:
+        return np.arange(len(self))
+
+    def _prepare(self, rows: Rows, processor: NUViTImageProcessor, keep: bool | None) -> list[torch.Tensor]:
+        stated = iter(self._stated_bits(rows))
+
+        def prepare(item: Any) -> torch.Tensor:
+            if bits := next(stated):
+                item = with_significant_bits(item, int(bits))
+            try:
+                return processor.prepare_slices(item)
+            except UnknownBitDepthError:
+                if not self._mostly_fills_16_bits:
+                    raise
+                return processor.prepare_slices(with_significant_bits(item, 16))
+
+        items = self._apply(prepare, rows, self._reading(processor.full_turn, processor.reading), keep)
         return [slices.to(torch.complex64) if processor.full_turn else slices for slices in items]
 
-    def prepared(self, rows: Rows, processor: NUViTImageProcessor) -> Iterator[list[torch.Tensor]]:
+    def prepared(
+        self, rows: Rows, processor: NUViTImageProcessor, keep: bool | None = False
+    ) -> Iterator[list[torch.Tensor]]:
         """Yield each item's `(S, C, size, size)` slices, not yet normalised, a chunk of items at a time."""
         step = self.chunk_size(processor)
-        return (self._prepare(rows[start : start + step], processor) for start in range(0, len(rows), step))
+        return (self._prepare(rows[start : start + step], processor, keep) for start in range(0, len(rows), step))
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
+        self._check_stated_bits(processor)
+        sample, reading = sample_rows(rows, self.sample_size), self._reading(processor.full_turn, processor.reading)
+        settings: dict[str, Any] = {"reading": reading or None}
+        if len(stated := set(self._stated_bits(rows)) - {""}) == 1 and processor.value_scale == "8_bit":
+            settings["significant_bits"] = int(stated.pop())
+        try:
+            return settings | self._intensities(sample, processor.with_settings(**settings))
+        except InputError as error:
+            if not isinstance(error.__cause__, UnknownBitDepthError):
+                raise
+        settings["significant_bits"] = max(8, (max(self._bits_in_use(sample, reading)) + 1) // 2 * 2)
+        logger.info("Reading 16-bit pictures with --significant-bits %d", settings["significant_bits"])
+        return settings | self._intensities(sample, processor.with_settings(**settings))
+
+    def _intensities(self, sample: Rows, processor: NUViTImageProcessor) -> dict[str, Any]:
         levels: list[float] = []
 
         def batches() -> Iterator[torch.Tensor]:
-            for items in self.prepared(sample_rows(rows, self.sample_size), processor):
+            for items in self.prepared(sample, processor, keep=True):
                 levels.extend(float(bright_level(slices.abs())) for slices in items)
                 yield torch.cat(items)
 
-        settings = normalisation(batches(), processor, self.names(rows[:1])[0])
+        settings = normalisation(batches(), processor, self.names(sample[:1])[0])
         return settings | {"bright_level": round(float(np.median(levels)), 6) or 1.0}  # for any k-space or scans
 
     def inputs(
         self, chunks: Sequence[Rows], processor: NUViTImageProcessor, device: torch.device
     ) -> Iterator[dict[str, torch.Tensor]]:
-        return read_ahead(lambda rows: self._inputs(self._prepare(rows, processor), processor), chunks, device)
+        return read_ahead(lambda rows: self._inputs(self._prepare(rows, processor, False), processor), chunks, device)
 
     def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> dict[str, torch.Tensor]:
         return {"pixel_values": processor.normalize_images(torch.cat(items))}
@@ -112,12 +218,6 @@ class ImageSource(ABC):
     def pictures(self, rows: Rows, processor: NUViTImageProcessor) -> NDArray[np.float32]:
         images = torch.stack([x[len(x) // 2] for items in self.prepared(rows, processor) for x in items])
         return (images.abs() if images.is_complex() else images).numpy()
-
-
-def _is_spread_out(array: NDArray[Any]) -> bool:
-    """Tell an image from radial k-space, most of whose energy lies in a few rows or columns."""
-    profiles = [np.sort(np.square(np.abs(array), dtype=float).sum(axis))[::-1] for axis in (0, 1)]
-    return all(profile[: len(profile) // 16 + 1].sum() < profile.sum() / 2 for profile in profiles)
 
 
 class _Geometry(NamedTuple):
@@ -129,7 +229,9 @@ class _Geometry(NamedTuple):
     widths_mm: dict[str, float] = {}
 
     @classmethod
-    def of(cls, item: Scan | KSpace) -> _Geometry:
+    def of(cls, item: Scan | KSpace | NDArray[Any]) -> _Geometry:
+        if isinstance(item, np.ndarray):
+            raise ValueError("This complex image is among MRI data. Train on one of the two kinds.")
         if isinstance(item, KSpace):
             return cls(len(item.values), np.sqrt(np.prod(item.crop or item.shape or item.values.shape[2:])))
         plane = acquired_plane(item)
@@ -138,28 +240,20 @@ class _Geometry(NamedTuple):
         return cls(count, np.sqrt(item.voxels.size / count), plane, widths)
 
 
-class Entry(NamedTuple):
-    """A file or DICOM folder, how to read it if it is k-space, and the table and row that list it, if any does."""
-
-    path: Path
-    options: KSpaceOptions
-    listed_in: str = ""
-
-    @contextmanager
-    def naming_its_row(self) -> Iterator[None]:
-        """Add the table's row to any complaint."""
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"{self.listed_in}: {error}" if self.listed_in else str(error)) from error
+def _key(complex_images: bool | None, known: Reading | None) -> str:
+    return json.dumps([complex_images, known], sort_keys=True)
 
 
 class FileSource(ImageSource):
     """Files that are opened only when they are needed. Each is one example, however many slices it has."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
-        self.entries = entries
-        self._is_mri = np.array([kind_of_item(entry.path) != "image" for entry in entries])
+        self.entries = [entry.with_kind() for entry in entries]
+        check_options(self.entries)
+        self._is_mri = np.array([entry.kind != "image" for entry in self.entries], bool)
+        self._readings: dict[str, Reading] = {}
+        self._deciding = Lock()
+        self._refusal: InputError | None = None
         self._described: dict[int, _Geometry] = {}
         self.has_mri = bool(self._is_mri.any())
         if self.has_mri:
@@ -171,17 +265,47 @@ class FileSource(ImageSource):
     def names(self, rows: Iterable[int]) -> list[str]:
         return [str(self.entries[row].path) for row in rows]
 
-    def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Any]]:
+    def _stated_bits(self, rows: Iterable[int]) -> list[str]:
+        entries = (self.entries[row] for row in rows)
+        return [entry.stated.get("significant_bits", "") if entry.kind == "image" else "" for entry in entries]
+
+    def _picture_rows(self) -> Rows:
+        return np.flatnonzero(~self._is_mri)
+
+    def _reading(self, complex_images: bool | None, known: Reading | None = None) -> Reading:
+        if not self.has_mri:
+            return {}
+        with self._deciding:  # on a GPU, several threads read at once
+            if (key := _key(complex_images, known)) not in self._readings:
+                reading, arrays = decide_for_set(self.entries, known or {}, complex_images)
+                self._kept.add((row, (self.entries[row].name, array)) for row, array in arrays.items())
+                takes_images = reading.get("complex_as") == "images" if complex_images is None else complex_images
+                # A model that is made from this decision asks again, and gets the same.
+                for same in key, *(_key(takes_images, x) for x in (known, reading or None)):
+                    self._readings.setdefault(same, reading)
+            return self._readings[key]
+
+    def _open(self, rows: Rows, reading: Reading) -> Iterator[tuple[str, Any]]:
         for entry in (self.entries[row] for row in rows):
             with entry.naming_its_row():
-                item = read_item(entry.path, complex_images, **entry.options)
-            yield ": ".join(filter(None, (entry.listed_in, str(entry.path)))), item
+                found = open_item(entry, reading)
+            yield entry.name, found
+
+    def _finish(self, row: int, found: Any, reading: Reading) -> Any:
+        if not self._is_mri[row]:
+            return found
+        with self.entries[row].naming_its_row():
+            return finish_item(found, reading)
+
+    def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Any]]:
+        names = (self.entries[row].name for row in rows)
+        return zip(names, self._map(lambda item: item, rows, complex_images), strict=True)
 
     def keys(self, rows: Rows) -> NDArray[np.uint64]:
         def key(entry: Entry) -> int:
             digest = hashlib.sha256()
             with entry.naming_its_row():
-                for path in item_files(entry.path, **entry.options):
+                for path in item_files(entry.path, entry.kind, **entry.options):
                     with path.open("rb") as file:
                         hashlib.file_digest(file, lambda: digest)
             return int.from_bytes(digest.digest()[:8])
@@ -189,40 +313,42 @@ class FileSource(ImageSource):
         return np.fromiter((key(self.entries[row]) for row in rows), np.uint64)
 
     def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
-        options = (self.entries[row].options for row in rows[self._is_mri[rows]])
+        options = [sorted(self.entries[row].options.items()) for row in rows[self._is_mri[rows]]]
         yield np.array(
-            [repr([str(value) for name, value in sorted(x.items()) if name != "trajectory"]) for x in options]
+            [
+                repr([str(x) if name in _FIRST_OPTIONS else f"{name}={x}" for name, x in own if name != "trajectory"])
+                for own in options
+            ]
         )
+        yield from super().metadata(rows)
 
     def survey(self, rows: Rows) -> Survey:
-        mri = rows[self._is_mri[rows]]
-        if not len(mri) or self._are_complex_images(mri):
+        mri = [self.entries[row] for row in rows[self._is_mri[rows]]]
+        if not mri:
             return super().survey(rows)
-
-        counts, sides = np.median([(x.count_of_slices, x.side) for x in self._geometries(rows)], 0)
+        try:
+            reading = self._reading(None)
+        except InputError as refusal:
+            # A recipe with `full_turn` may yet say that these are images. Without one, `calibrate` refuses them.
+            if any(entry.path.suffix.lower() != ".npy" or entry.stated for entry in mri):
+                raise
+            try:
+                as_images = {"complex_as": "images", "stated": ["complex_as"]}
+                survey, self._refusal = self._survey_images(rows, as_images), refusal
+            except InputError:
+                raise refusal from None
+            return survey._replace(is_complex=False)
+        if reading.get("complex_as") == "images":
+            return self._survey_images(rows, reading)
+        counts, sides = np.median([(x.count_of_slices, x.side) for x in self._geometries(rows, reading)], 0)
         return Survey("scans", round(sides), 1, "bright_level", False, round(counts))
 
-    def _geometries(self, rows: Rows) -> list[_Geometry]:
+    def _geometries(self, rows: Rows, reading: Reading) -> list[_Geometry]:
         """Describe a sample of the MRI data among these rows, reading each only once."""
         sample = sample_rows(rows[self._is_mri[rows]], _SCANS_AT_ONCE)
         unread = np.setdiff1d(sample, list(self._described))
-        self._described |= dict(zip(unread, self._map(_Geometry.of, unread, False), strict=True))
+        self._described |= dict(zip(unread, self._apply(_Geometry.of, unread, reading, True), strict=True))
         return [self._described[row] for row in sample]
-
-    def _are_complex_images(self, rows: Rows) -> bool:
-        """Tell whether these are plain 2D complex arrays, of which none looks like k-space."""
-        for entry in (self.entries[row] for row in sample_rows(rows, _TRIED_AS_KSPACE)):
-            if entry.path.suffix.lower() != ".npy" or any(entry.options.values()):
-                return False
-            try:
-                read_item(entry.path)
-            except InputError:
-                array = np.asarray(read_item(entry.path, complex_images=True))
-                if array.ndim == 2 and _is_spread_out(array):
-                    continue
-            return False
-        logger.warning("The complex arrays do not look like Cartesian k-space, so they are read as complex images.")
-        return True
 
     def references(self, rows: Rows, are_grouped: bool) -> list[str]:
         if not (self.has_mri or are_grouped or self.entries[0].listed_in):
@@ -230,12 +356,21 @@ class FileSource(ImageSource):
         return [self.entries[row].listed_in.rpartition(", ")[2] or f"file {row + 1} of its split" for row in rows]
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
-        slicing = {}
-        if not processor.full_turn and (placed := [x for x in self._geometries(rows) if x.widths_mm]):
+        if self._refusal and not processor.full_turn:
+            raise self._refusal
+        slicing, reading = {}, self._reading(processor.full_turn, processor.reading)
+        if not processor.full_turn and (placed := [x for x in self._geometries(rows, reading) if x.widths_mm]):
             plane = processor.slice_plane or Counter(x.plane for x in placed).most_common(1)[0][0]
             width = round(float(np.median([x.widths_mm[plane] for x in placed])), 1)
             slicing = {"slice_plane": plane, "field_of_view_mm": processor.field_of_view_mm or width}
-        return slicing | super().calibrate(rows, processor.with_settings(**slicing), device)
+        settings = slicing | super().calibrate(rows, processor.with_settings(**slicing), device)
+        if reading.get("stated") and reading["complex_as"] == "kspace":
+            sample = sample_rows(rows[self._is_mri[rows]], _SCANS_AT_ONCE)
+            found = (x for _, x in self._kept.fetch(sample, lambda missing: self._open(missing, reading), None))
+            stored = for_later_sets(reading, (x for x in found if isinstance(x, BareArray)))
+            self._readings[_key(processor.full_turn, stored)] = reading
+            return settings | {"reading": stored}
+        return settings
 
     def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> dict[str, torch.Tensor]:
         counts = {"slice_counts": torch.tensor([len(slices) for slices in items])} if self.has_mri else {}

@@ -48,6 +48,10 @@ KSPACE_FILE = {
     "variable": _kspace(str, "The variable of a .mat or HDF5 file that holds the data."),
     "axes": _kspace(str, "The array's axes, such as coil,y,x or sample,spoke,coil."),
     "matrix": _kspace(int, "The image's side in pixels, for non-Cartesian data."),
+    "kspace_centre": _kspace(str, "Where k = 0 is stored: middle, corner or an index; once, or for each of y,x."),
+    "image_centre": _kspace(str, "Where the transform puts the object: middle or corner; once, or for each of y,x."),
+    "complex_as": _kspace(str, "What complex arrays hold: kspace or images."),
+    "significant_bits": _option("Images", int, "How many bits of its 16 a picture uses, such as 12."),
 }
 
 

@@ -16,7 +16,7 @@ from .mri_data import KSpace, Scan
 from .mri_images import PLANES, magnitude_scan, pick_slices, with_bright_level
 from .particle_images import Calibration
 from .particle_processing import particle_inputs
-from .pixel_arrays import VALUE_SCALES, channels_first, full_scale, stored_type
+from .pixel_arrays import VALUE_SCALES, channels_first, full_scale, refuse_clipped, stored_type
 from .remote_code import class_reference, save_code
 from .tokens import Tokenizer
 from .tokens_particles import NEEDS_POSES
@@ -43,6 +43,7 @@ _PER_CALL = (
     "do_rescale",
     "do_normalize",
     "value_scale",
+    "significant_bits",
     "num_slices",
 )
 
@@ -63,6 +64,8 @@ class NUViTImageProcessor(BaseImageProcessor):
         size: The model's `image_size`, as an int or `{"height": n, "width": n}`. Other shapes are stretched to it.
         image_mean, image_std: One value, or one per channel, in the units that rescaling gives.
         value_scale: How stored values are rescaled; see `pixel_arrays.full_scale`.
+        significant_bits: For pictures in 16-bit files, how many of the bits they use.
+        reading: How the training set's complex arrays were read. The commands and the pipeline read files alike.
         do_rescale, do_normalize: Turn those steps off for images that have had them.
         do_resize: If false, square images keep their side, which must then be the model's.
         particle_calibration: For a model of cryo-EM particles, the field of view, sign and noise of its training data.
@@ -97,6 +100,8 @@ class NUViTImageProcessor(BaseImageProcessor):
         slice_plane: str | None = None,
         field_of_view_mm: float | None = None,
         do_resize: bool = True,
+        significant_bits: int | None = None,
+        reading: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -113,6 +118,8 @@ class NUViTImageProcessor(BaseImageProcessor):
         self.image_mean = np.broadcast_to(np.asarray(image_mean, float), num_channels).tolist()
         self.image_std = np.broadcast_to(np.asarray(image_std, float), num_channels).tolist()
         self.value_scale = value_scale
+        self.significant_bits = significant_bits
+        self.reading = reading
         self.do_resize = do_resize
         self.do_rescale = do_rescale
         self.do_normalize = do_normalize
@@ -168,6 +175,10 @@ class NUViTImageProcessor(BaseImageProcessor):
             raise ValueError(f"size is {self.size}, but must be one number, or an equal height and width.")
         if self.value_scale not in VALUE_SCALES:
             raise ValueError(f"value_scale is {self.value_scale!r}, but must be one of {', '.join(VALUE_SCALES)}.")
+        if self.significant_bits is not None and self.significant_bits not in range(8, 17):
+            raise ValueError(f"significant_bits is {self.significant_bits!r}, but must be from 8 to 16.")
+        if self.significant_bits and self.value_scale not in ("8_bit", "by_type"):
+            raise ValueError(f"significant_bits has no use under the value_scale {self.value_scale}. Drop it.")
         if self.slice_plane not in (None, *PLANES):
             raise ValueError(f"slice_plane is {self.slice_plane!r}, but must be one of {', '.join(PLANES)}.")
         if self.num_slices < 1:
@@ -183,6 +194,8 @@ class NUViTImageProcessor(BaseImageProcessor):
             scan = magnitude_scan(item) if isinstance(item, KSpace) else item
             slices = pick_slices(scan, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None]
         else:
+            if self.value_scale == "bright_level":
+                refuse_clipped(item)
             slices = self._rescaled(channels_first(item, self.num_channels, input_data_format))[None]
         height, width = slices.shape[2:]
         if not self.do_resize and height != width:
@@ -197,7 +210,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         kind, is_tensor = stored_type(pixels).kind, isinstance(pixels, torch.Tensor)
         if kind in "fc" and not (pixels.isfinite() if is_tensor else np.isfinite(pixels)).all():
             raise ValueError("The image has NaN or infinite pixels. Replace them, for example with numpy.nan_to_num.")
-        scale = full_scale(pixels, self.value_scale) if self.do_rescale else 1
+        scale = full_scale(pixels, self.value_scale, self.significant_bits) if self.do_rescale else 1
         if is_tensor:
             return pixels.detach().to(torch.complex64 if kind == "c" else torch.float32) / scale
         values = pixels.astype(np.complex64 if kind == "c" else np.float32, order="C")

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from .devices import widest_float
 from .mri_data import KSpace, Scan
-from .nufft import NUFFT, load_torchkbnufft
+from .nufft import NUFFT
 
 PLANES = ("axial", "coronal", "sagittal")  # across each axis of a `Scan`
 _BRIGHT_QUANTILE = 0.995
 _BRIGHT_SAMPLE = 2**20
 _GRIDDING_WIDTH = 4  # the adjoint NUFFT is then right to 2e-3, far below any scan's noise
-_DENSITY_WIDTH = 3  # the default, 6, smooths the density at a radial scan's centre, and leaves five times the error
+_DENSITY_WIDTH = 3  # a width of 6 smooths the density at a radial scan's centre, and leaves five times the error
+_DENSITY_BETA, _DENSITY_STEPS = 2.34 * _DENSITY_WIDTH, 10
 _FOREGROUND = 0.15  # of the bright level
 _OCCUPIED = 0.15  # of the fullest slice's foreground
 _THICK = 1.9  # a scan was acquired in slices along an axis whose voxels are this many times as long as the others
@@ -41,12 +42,32 @@ def with_bright_level(values: torch.Tensor, level: torch.Tensor | float) -> torc
     return values * (level / torch.where(own != 0, own, 1))
 
 
+def density_weights(points: NDArray[np.float64], shape: tuple[int, int]) -> NDArray[np.float32]:
+    """Return the `(P,)` weights that even out the density of `(P, 2)` points in radians per pixel.
+
+    This is the iteration of Pipe and Menon (1999), with torchkbnufft's kernel. That library's own threads hang in a
+    forked `DataLoader` worker.
+    """
+    bins, kernel = np.zeros((len(points), 1), np.int64), np.ones((len(points), 1))
+    for frequency, size in zip(points.T, shape, strict=True):
+        position = frequency[:, None] * size / math.pi  # on a grid that is oversampled twice
+        near = np.floor(position - _DENSITY_WIDTH / 2) + 1 + np.arange(_DENSITY_WIDTH)
+        inside = np.maximum(1 - ((near - position) * 2 / _DENSITY_WIDTH) ** 2, 0)
+        along = np.i0(_DENSITY_BETA * np.sqrt(inside)) / np.i0(_DENSITY_BETA)
+        bins = (bins[:, :, None] * 2 * size + near.astype(np.int64)[:, None] % (2 * size)).reshape(len(points), -1)
+        kernel = (kernel[:, :, None] * along[:, None]).reshape(len(points), -1)
+    weights = np.ones(len(points))
+    for _ in range(_DENSITY_STEPS):
+        density = np.bincount(bins.ravel(), (kernel * weights[:, None]).ravel())
+        weights /= np.einsum("pt,pt->p", density[bins], kernel)
+    return weights.astype(np.float32)
+
+
 @lru_cache(maxsize=4)
 def _gridding(trajectory: bytes, shape: tuple[int, int], device: torch.device) -> tuple[NUFFT, torch.Tensor]:
-    points = np.frombuffer(trajectory, np.float32).reshape(-1, 2)
-    compensation = load_torchkbnufft().calc_density_compensation_function
-    weights = compensation(torch.from_numpy(points.T.copy()), shape, numpoints=_DENSITY_WIDTH).real.flatten()
-    wrapped = (points.astype(np.float64) + math.pi) % (2 * math.pi) - math.pi  # some trajectories overshoot Nyquist
+    points = np.frombuffer(trajectory, np.float32).reshape(-1, 2).astype(np.float64)
+    wrapped = (points + math.pi) % (2 * math.pi) - math.pi  # some trajectories overshoot Nyquist
+    weights = torch.from_numpy(density_weights(points, shape))
     return NUFFT(wrapped, shape, kernel_width=_GRIDDING_WIDTH), weights.to(device)
 
 

@@ -13,13 +13,21 @@ from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.train.saved_models import load_model
 
 _TOLERANCE = 0.01  # of the logits' spread
+_PROCESSING = ("image_mean", "image_std", "value_scale", "significant_bits", "bright_level", "size")
+_RESIZING = {
+    "bilinear": "Stretch the whole image to size, with no crop or padding, by antialiased bilinear interpolation in "
+    "floating point, as Pillow's BILINEAR does in mode F. OpenCV's INTER_LINEAR does not antialias.",
+    "fourier": "Stretch the whole image to size by cropping or zero-padding its spectrum about the pixel n // 2, "
+    "keeping its mean and only the frequencies below both sizes' Nyquist.",
+}
 
 
 def export(model: str | Path, out: str | Path) -> float:
     """Write a graph from normalised `pixel_values`, `(batch, C, size, size)`, to `logits`.
 
-    Its metadata holds "image_mean", "image_std", "value_scale" and "classes", as JSON. The file is kept only if
-    onnxruntime agrees with torch on it.
+    Its metadata says, as JSON, how to make those from an image ("value_scale", "significant_bits", "bright_level",
+    "size", "resizing", "image_mean" and "image_std") and names the "classes". The file is kept only if onnxruntime
+    agrees with torch on it.
 
     Returns:
         The largest difference between their logits on random images.
@@ -44,7 +52,7 @@ def export(model: str | Path, out: str | Path) -> float:
         verbose=False,
     )
     assert program is not None
-    metadata = {name: getattr(processor, name) for name in ("image_mean", "image_std", "value_scale")}
+    metadata = {name: getattr(processor, name) for name in _PROCESSING} | {"resizing": _RESIZING[config.resampling]}
     for name, value in (metadata | {"classes": class_names(config)}).items():
         program.model.metadata_props[name] = json.dumps(value)
     for node in program.model.graph.all_nodes():

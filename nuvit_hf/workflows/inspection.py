@@ -13,15 +13,16 @@ from nuvit_hf.cryoem.figures import map_figure
 from nuvit_hf.cryoem.inspection import inspect_particles
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.io.files import atomic_path, refuse_existing
-from nuvit_hf.io.images import read_image
-from nuvit_hf.io.items import FileOptions, kind_of_item, separate
-from nuvit_hf.io.kspace import KSpaceOptions, read_kspace
+from nuvit_hf.io.images import Picture
+from nuvit_hf.io.items import FileOptions, FileSet, kind_of_item, separate
+from nuvit_hf.io.kspace.options import refuse_unused
 from nuvit_hf.io.maps import open_mrc, read_map
 from nuvit_hf.io.particles import holds_particles
-from nuvit_hf.io.scans import holds_scan, read_scan
+from nuvit_hf.io.scans import holds_scan
 from nuvit_hf.models.devices import Device
+from nuvit_hf.models.mri_data import KSpace, Scan
 from nuvit_hf.models.mri_images import acquired_plane, magnitude_scan
-from nuvit_hf.models.pixel_arrays import channels_first
+from nuvit_hf.models.pixel_arrays import channels_first, is_wide_integer, with_significant_bits
 from nuvit_hf.report.inspection import Findings, image_figure, kspace_figure, scan_figure
 from nuvit_hf.report.page import plot_style
 from nuvit_hf.train.hardware import choose_device, enough_memory
@@ -54,12 +55,16 @@ def inspect(
 
     kind = "particles" if holds_particles(path) or files.get("poses") else _kind_of_file(path)
     particle_files, options = separate(files)
+    refuse_unused(path, options if kind in ("particles", "map") else {})
+    refuse_unused(path, {} if kind == "particles" else particle_files)
     if kind == "particles":
         findings, figure = inspect_particles(read_particles(path, **particle_files), device)
-    elif kind in ("kspace", "scan"):
-        findings, figure = inspect_kspace(path, options) if kind == "kspace" else inspect_scan(path)
+    elif kind == "map":
+        findings, figure = _inspect_map(path)
+    elif isinstance(item := FileSet(options, {}, None).read(path), KSpace | Scan):
+        findings, figure = inspect_kspace(item) if isinstance(item, KSpace) else inspect_scan(item)
     else:
-        findings, figure = _inspect_map(path) if kind == "map" else _inspect_image(path)
+        findings, figure = _inspect_image(path, item, options.get("significant_bits"))
     with atomic_path(picture) as staged:
         figure.savefig(staged, dpi=110)
     return findings, picture
@@ -90,10 +95,11 @@ def _inspect_map(path: Path) -> tuple[Findings, Figure]:
     return findings, map_figure(density)
 
 
-def _inspect_image(path: Path) -> tuple[Findings, Figure]:
-    image = read_image(path)
+def _inspect_image(path: Path, image: Picture, bits: int | str | None) -> tuple[Findings, Figure]:
+    if not is_wide_integer(image):
+        refuse_unused(path, {"significant_bits": bits})
     try:
-        array = channels_first(image, 3)
+        array = channels_first(with_significant_bits(image, int(bits)) if bits else image, 3)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
     findings = Findings({"Holds": "an image of {2} × {1} pixels in {0} channel(s)".format(*array.shape)})
@@ -104,9 +110,8 @@ def _inspect_image(path: Path) -> tuple[Findings, Figure]:
     return findings, image_figure(np.where(finite, values, 0))
 
 
-def inspect_scan(path: Path) -> tuple[Findings, Figure]:
+def inspect_scan(scan: Scan) -> tuple[Findings, Figure]:
     """Describe a scan's geometry, and nothing else of its header."""
-    scan = read_scan(path)
     findings = Findings({"Holds": "a scan of {2} × {1} × {0} voxels".format(*scan.voxels.shape)})
     if scan.spacing_mm is None:
         findings.notes.append("It has no geometry, so its slices are read as they are stored.")
@@ -120,9 +125,8 @@ def inspect_scan(path: Path) -> tuple[Findings, Figure]:
     return findings, scan_figure(scan)
 
 
-def inspect_kspace(path: Path, options: KSpaceOptions) -> tuple[Findings, Figure]:
+def inspect_kspace(kspace: KSpace) -> tuple[Findings, Figure]:
     """Describe k-space, and reconstruct its middle slice."""
-    kspace = read_kspace(path, **options)
     slices, coils, *sizes = kspace.values.shape
     middle, trajectory = slice(slices // 2, slices // 2 + 1), kspace.trajectory
     if trajectory is not None and trajectory.ndim == 3:

@@ -70,6 +70,7 @@ def simulate_mri(
     if set(splits) == {"train"}:
         logger.warning("Warning: this is training data. evaluate cannot tell its k-space from that of new examples.")
     trajectory, reading = acquisition.trajectory(size), {"axes": "slice,coil,y,x"}
+    reading |= {"kspace_centre": "middle", "image_centre": "middle"}
     if trajectory is not None:
         reading = {"axes": "slice,coil,spoke,sample", "trajectory": "trajectory.npy", "matrix": str(size)}
         reading["trajectory_unit"] = "radians_per_pixel"

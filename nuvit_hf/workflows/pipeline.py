@@ -9,17 +9,44 @@ from transformers.pipelines import PIPELINE_REGISTRY, ImageClassificationPipelin
 
 
 class NUViTClassificationPipeline(ImageClassificationPipeline):
-    """Takes the paths of images, scans and k-space that `nuvit predict` does, and whatever the processor takes."""
+    """Takes the paths of images, scans and k-space that `nuvit predict` does, and whatever the processor takes.
 
-    def preprocess(self, image: Any, timeout: float | None = None) -> BatchFeature:
-        from nuvit_hf.io.items import read_item  # this module loads with every pipeline; the decoders need not
+    A call also takes the options of `read_kspace`. The files of one call are one set, and are read alike.
+    """
 
-        image = read_item(Path(image), self.image_processor.full_turn) if isinstance(image, str | Path) else image
-        if self.image_processor.grid != self.model.config.grid:  # another resolution, or a mismatch for it to report
-            inputs = self.image_processor(image, return_tensors="pt")
+    def _sanitize_parameters(self, files: Any = None, **parameters: Any) -> tuple[dict, dict, dict]:
+        from nuvit_hf.io.kspace import KSpaceOptions  # this module loads with every pipeline; the decoders need not
+
+        options = {name: parameters.pop(name) for name in KSpaceOptions.__annotations__ if name in parameters}
+        before, during, after = super()._sanitize_parameters(**parameters)
+        return before | options | ({} if files is None else {"files": files}), during, after
+
+    def __call__(self, inputs: Any = None, **parameters: Any) -> Any:
+        from nuvit_hf.io.items import FileSet, KSpaceOptions
+
+        inputs = parameters.pop("images", inputs)
+        given = self._preprocess_params | parameters
+        options: Any = {name: given[name] for name in KSpaceOptions.__annotations__ if name in given}
+        files = FileSet(options, self.image_processor.reading or {}, self.image_processor.full_turn)
+        if isinstance(inputs, list | tuple | str | Path):
+            listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+            files.decide([Path(name) for name in listed if isinstance(name, str | Path)])
+        return super().__call__(inputs, files=files, **parameters)
+
+    def preprocess(self, image: Any, timeout: float | None = None, files: Any = None, **options: Any) -> BatchFeature:
+        processor = self.image_processor
+        if isinstance(image, str | Path):
+            from nuvit_hf.io.items import FileSet
+
+            stated: Any = options
+            image = (files or FileSet(stated, processor.reading or {}, processor.full_turn)).read(Path(image))
+        if (bits := options.get("significant_bits")) is not None:
+            processor = processor.with_settings(significant_bits=int(bits))
+        if processor.grid != self.model.config.grid:  # another resolution, or a mismatch for it to report
+            inputs = processor(image, return_tensors="pt")
             return BatchFeature({"slice_counts": torch.ones(1, dtype=torch.int64), **inputs})
         # The model transforms a whole batch in a fraction of the time that the processor takes for each image alone.
-        slices = self.image_processor.normalize_images(self.image_processor.prepare_slices(image))
+        slices = processor.normalize_images(processor.prepare_slices(image))
         return BatchFeature({"pixel_values": slices, "slice_counts": torch.tensor([len(slices)])})
 
 

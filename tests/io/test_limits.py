@@ -107,3 +107,36 @@ def test_a_header_that_claims_too_much_is_refused_without_allocating(name, tmp_p
     while error is not None:
         assert not isinstance(error, MemoryError) and "allocate" not in str(error)
         error = error.__cause__ or error.__context__
+
+
+def sparse_array(path, dtype, shape):
+    np.lib.format.open_memmap(path, "w+", dtype, shape)
+
+
+def sparse_tiff(path, dtype, shape):
+    tifffile.imwrite(path, shape=shape, dtype=dtype)
+
+
+def sparse_bart(path, dtype, shape):
+    path.with_suffix(".hdr").write_text(f"# Dimensions\n{shape[0]} {shape[1]}\n")
+    np.memmap(path, dtype, "w+", shape=shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "dtype", "side", "refusal", "message"),
+    [
+        ("a.npy", sparse_array, "u1", 32_000, InputError, "over the limit"),
+        ("a.tif", sparse_tiff, "u1", 32_000, InputError, "over the limit"),
+        ("a.npy", sparse_array, "f4", 16_000, MemoryError, "too big for"),
+        ("a.tif", sparse_tiff, "f4", 16_000, MemoryError, "too big for"),
+        ("a.npy", sparse_array, "c8", 11_000, MemoryError, "too big for"),
+        ("a.cfl", sparse_bart, "c8", 11_000, MemoryError, "too big for"),
+    ],
+)
+def test_a_whole_file_of_a_gigabyte_is_not_called_damaged(
+    name, write, dtype, side, refusal, message, request, tmp_path
+):
+    write(tmp_path / name, dtype, (side, side))
+    request.getfixturevalue("little_memory")
+    with pytest.raises(refusal, match=f"{name} .*{message}"):
+        inspect(tmp_path / name, tmp_path / "picture.png")

@@ -129,3 +129,28 @@ def test_the_whole_model_compiles_and_exports_as_one_graph(build, token_kind, pi
 def test_registration_works_in_any_order_of_imports(saved, imports):
     script = f"{imports}; transformers.pipeline('nuvit-classification', sys.argv[1])"
     subprocess.run([sys.executable, "-c", "import sys; " + script, saved()[2]], check=True)
+
+
+def test_both_pipelines_and_the_processor_turn_a_photo_alike(saved, pictures, tmp_path):
+    model, processor, folder = saved(num_channels=3)
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(pictures[0]).save(tmp_path / "a.png", exif=exif)
+    expected = model(**processor(np.rot90(pictures[0], -1), return_tensors="pt")).logits
+    assert_close(model(**processor(Image.open(tmp_path / "a.png"), return_tensors="pt")).logits, expected)
+    for task in "image-classification", "nuvit-classification":
+        score = pipeline(task, str(folder))(Image.open(tmp_path / "a.png"))[0]["score"]
+        assert score == pytest.approx(expected.softmax(1).max().item(), abs=1e-5)
+
+
+def test_the_stock_pipeline_refuses_a_slice_that_it_has_clipped(saved, tmp_path):
+    folder, values = saved(value_scale="bright_level")[2], np.random.default_rng(0).random((32, 32))
+    stock, ours = (pipeline(task, str(folder)) for task in ("image-classification", "nuvit-classification"))
+    for name, array in {"8.png": (values * 255).astype("u1"), "16.png": (values * 400).astype("u2")}.items():
+        Image.fromarray(array).save(tmp_path / name)
+    Image.fromarray(values.astype("f4")).save(tmp_path / "float.tif")
+    expected = stock(str(tmp_path / "8.png"))[0]["score"]
+    for name in "16.png", "float.tif":
+        assert ours(str(tmp_path / name))[0]["score"] == pytest.approx(expected, abs=0.01)
+        with pytest.raises(ValueError, match="clips files to 8 bits"):
+            stock(str(tmp_path / name))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.io
 import torch
+import torchkbnufft
 from hypothesis import given
 from hypothesis import strategies as st
 from mri_files import coil_images, phantom, to_kspace
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 from nuvit_hf import KSpace, NUViTConfig, NUViTForImageClassification, NUViTImageProcessor, Scan
 from nuvit_hf.classify.augmentation import Augmentation, Draws, MRIAugmentation
 from nuvit_hf.io.kspace import read_kspace
-from nuvit_hf.models.mri_images import magnitude_scan
+from nuvit_hf.models.mri_images import density_weights, magnitude_scan
 from nuvit_hf.simulate.mri import Acquisition, sensitivities
 from nuvit_hf.train.batches import BatchedArrays, Steps
 
@@ -163,3 +164,11 @@ def test_real_kspace_agrees_with_plain_reconstructions(shared_data):
         found = PROCESSOR.prepare_slices(read_kspace(folder / name, **options))
         plain = PROCESSOR.prepare_slices(Scan(np.linalg.norm(images, axis=0)[None]))
         assert np.corrcoef(found.flatten(), plain.flatten())[0, 1] > 0.97
+
+
+def test_density_weights_are_those_of_torchkbnufft():
+    points = Acquisition(sampling="radial", acceleration=2).trajectory(32).reshape(-1, 2)
+    expected = torchkbnufft.calc_density_compensation_function(torch.tensor(points.T), (32, 24), numpoints=3)
+    errors = np.abs(density_weights(points, (32, 24)) / expected.real.flatten().numpy() - 1)
+    assert errors[np.abs(points).max(1) < 0.8 * np.pi].max() < 5e-3
+    assert errors.max() < 0.06  # where the spectrum wraps round, its kernel has another phase

@@ -66,7 +66,10 @@ def test_images_that_would_be_misread_are_refused(image, settings, message):
 
 
 def test_a_dark_16_bit_image_is_not_taken_for_an_8_bit_one():
-    assert pixels(np.full((6, 6), 200, np.uint16), value_scale="8_bit").max() == pytest.approx(200 / 65535)
+    dark = np.full((6, 6), 200, np.uint16)
+    assert pixels(dark, value_scale="8_bit", significant_bits=16).max() == pytest.approx(200 / 65535)
+    with pytest.raises(ValueError, match="uses only 8 bits.*--significant-bits"):
+        pixels(dark, value_scale="8_bit")
 
 
 def test_a_call_changes_neither_the_image_nor_the_processor():

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nuvit_hf.io.errors import InputError, needs_extra
 from nuvit_hf.io.files import check_size, find_sibling, first_bytes, reading
+from nuvit_hf.io.memory import fitting_in_memory
 
 BART_SUFFIXES = (".cfl", ".hdr")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".mrd")
@@ -29,18 +30,16 @@ _MAX_BART_HEADER_BYTES = 2**16
 def open_variables(path: Path) -> Iterator[Variables]:
     """Yield a file's variables. Those in groups and structs are named `group/name`, and a lone array has no name."""
     suffix, start = path.suffix.lower(), first_bytes(path, 516)
-    with reading(path, f"a {suffix} file"):
+    with reading(path, f"a {suffix} file"), fitting_in_memory(path):
         if suffix in BART_SUFFIXES:
             yield {"": _map_cfl(path)}
         elif suffix == ".npy":
             yield {"": np.lib.format.open_memmap(path, mode="r")}
         elif suffix in HDF5_SUFFIXES or _HDF5_MAGIC in (start[:4], start[512:]):
-            with needs_extra("mri"):
-                import h5py
-            with h5py.File(path, "r", locking=False) as file:
-                names: list[str] = []
-                file.visit(names.append)  # follows no link to another file
-                yield {n: file[n] for n in names if isinstance(file[n], h5py.Dataset) and not n.startswith("#")}
+            with open_hdf5(path) as file:
+                members: dict[str, Any] = {}
+                file.visititems(members.__setitem__)  # follows no link to another file
+                yield {name: x for name, x in members.items() if hasattr(x, "shape") and not name.startswith("#")}
         elif suffix == ".mat":
             for _, shape, kind in scipy.io.whosmat(path):
                 if math.prod(shape) and kind != "sparse":
@@ -48,6 +47,19 @@ def open_variables(path: Path) -> Iterator[Variables]:
             yield dict(_mat_arrays(scipy.io.loadmat(path)))
         else:
             raise InputError(f"{path} is not a .npy, .cfl, .mat or HDF5 file. Save the array as one of them.")
+
+
+def open_hdf5(path: Path) -> Any:
+    """Open an `h5py.File` to read, without a lock. If this process has it open, HDF5 demands the same locking."""
+    with needs_extra("mri"):
+        import h5py
+    for locking in False, "best-effort":
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if "lock" not in str(error):
+                raise
+    return h5py.File(path, "r", locking=True)
 
 
 def is_complex(variable: Any) -> bool:

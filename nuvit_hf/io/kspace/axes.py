@@ -1,13 +1,14 @@
-"""What each axis of a bare k-space array means: as the user names them, or as the values show."""
+"""What each axis of a bare k-space array means, by name."""
 
 import logging
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft, ndimage
+from scipy import fft
 
 from nuvit_hf.io.errors import InputError
 
@@ -16,13 +17,8 @@ logger = logging.getLogger(__name__)
 CARTESIAN_AXES = ("slice", "coil", "z", "y", "x")
 TRAJECTORY_AXES = ("slice", "coil", "spoke", "sample")
 SERIES_AXES = ("echo", "time")
-CENTRE_SIDE = 48  # samples around k = 0 that are enough to tell coils from slices
 MIN_SIDE = 8
-MAX_COILS = 128
-# Bounds on `unexplained_detail`.
-COILS_BELOW = 0.6
-NARROW_COILS_BELOW = 0.45
-SLICES_ABOVE = 0.75
+SINGLE = "1"  # names an axis of size 1
 
 _SYNONYMS = {"kx": "x", "ky": "y", "kz": "z", "channel": "coil", "shot": "spoke", "arm": "spoke", "frame": "time"}
 _BART_AXES = {3: "coil", 13: "slice"}
@@ -41,26 +37,44 @@ def check_samples(path: Path, values: NDArray[Any]) -> Samples:
     return values
 
 
-def named_axes(path: Path, values: Samples, axes: str, allowed: tuple[str, ...]) -> tuple[Samples, list[str]]:
-    """Parse `--axes`, which may leave out axes of size 1. Only the first echo and time point are kept."""
+def axis_names(path: Path, shape: tuple[int, ...], axes: str, allowed: tuple[str, ...]) -> list[str]:
+    """Parse `--axes`, which may leave out axes of size 1, into a name for each axis of `shape`."""
     names = [name.removesuffix("s") for name in re.findall(r"\w+", axes.lower().replace("echoes", "echo"))]
     names = [_SYNONYMS.get(name, name) for name in names]
-    needed = {"sample"} if "sample" in allowed else {"y", "x"}
-    if len(set(names)) < len(names) or not needed <= set(names) <= {*allowed, *SERIES_AXES}:
+    named, needed = [name for name in names if name != SINGLE], {"sample"} if "sample" in allowed else {"y", "x"}
+    if len(set(named)) < len(named) or not needed <= set(named) <= {*allowed, *SERIES_AXES}:
         raise InputError(
             f"{path}: --axes {axes} does not describe k-space {'with' if 'sample' in allowed else 'without'} a "
             f"--trajectory. Name each axis once, from {', '.join(allowed + SERIES_AXES)}, and include "
             f"{' and '.join(sorted(needed))}."
         )
-    if len(names) not in (values.ndim, values.squeeze().ndim):
-        raise InputError(f"{path} has shape {values.shape}, but --axes {axes} names {len(names)} axes. Name each one.")
-    return _first_of_series(path, values if len(names) == values.ndim else values.squeeze(), names)
+    count, rest = len(names), iter(names)
+    if count == sum(size > 1 for size in shape):
+        names = [next(rest) if size > 1 else SINGLE for size in shape]
+    names += [SINGLE] * (len(shape) - len(names))
+    if len(names) > len(shape) or any(size > 1 for size, name in zip(shape, names, strict=True) if name == SINGLE):
+        raise InputError(f"{path} has shape {shape}, but --axes {axes} names {len(named)} axes. Name each one.")
+    return names
 
 
-def bart_axes(path: Path, values: Samples, first: tuple[str, str, str]) -> tuple[Samples, list[str]]:
+def bart_names(shape: tuple[int, ...], first: tuple[str, str, str]) -> list[str]:
     """Name BART's axes, given the names of the `first` three."""
     names = dict(enumerate(first)) | _BART_AXES
-    return _first_of_series(path, values, [names.get(axis, "time") for axis in range(values.ndim)])
+    if first[2] == "slice" and len(shape) > 13 and shape[13] > 1:
+        names[2] = "z"  # the slices have their own axis
+    return [names.get(axis, "time") if size > 1 else SINGLE for axis, size in enumerate(shape)]
+
+
+def first_of_series(values: Samples, names: list[str]) -> tuple[Samples, list[str]]:
+    """Keep only the first echo and time point, and drop the axes that have no name of their own."""
+    dropped = (*SERIES_AXES, SINGLE)
+    return values[tuple(0 if x in dropped else slice(None) for x in names)], [x for x in names if x not in dropped]
+
+
+def warn_of_series(path: Path, shape: tuple[int, ...], names: list[str]) -> None:
+    """Say what `first_of_series` leaves out."""
+    if (count := math.prod(size for size, name in zip(shape, names, strict=True) if name in SERIES_AXES)) > 1:
+        logger.warning("%s holds %d echoes or time points. Only the first is read.", path, count)
 
 
 def arrange(values: NDArray[Any], names: list[str], order: tuple[str, ...]) -> NDArray[Any]:
@@ -78,51 +92,3 @@ def middle(size: int, kept: int) -> slice:
     """Return up to `kept` indices around `size // 2`."""
     start = max(size // 2 - kept // 2, 0)
     return slice(start, start + kept)
-
-
-def coils_or_slices(centre: Samples) -> list[str] | None:
-    """Name the leading axes of the `(..., h, w)` middle of k-space, or return None if that is unclear.
-
-    Noise and aliasing make coils look like slices. So a narrower band is tried too, and gaps rule out "slice".
-    """
-    height, width = centre.shape[-2:]
-    bands = [centre, centre[..., middle(height, max(height // 3, MIN_SIDE)), middle(width, max(width // 3, MIN_SIDE))]]
-    images = [np.abs(centred_inverse(band)) for band in bands]
-    names = []
-    for axis, size in enumerate(centre.shape[:-2]):
-        wide, narrow = (unexplained_detail(np.moveaxis(image, axis, 0)) for image in images)
-        if size > MAX_COILS or (min(wide, narrow) > SLICES_ABOVE and is_filled(centre)):
-            names.append("slice")
-        else:
-            names.append("coil" if wide < COILS_BELOW or narrow < NARROW_COILS_BELOW else "")
-    return names if "" not in names and len(set(names)) == len(names) else None
-
-
-def is_filled(planes: Samples) -> bool:
-    """Tell whether nearly every point of `(..., h, w)` k-space was measured."""
-    return bool(planes.any(axis=tuple(range(planes.ndim - 2))).mean() > 0.97)
-
-
-def unexplained_detail(images: NDArray[np.float32]) -> float:
-    """Return how much of the difference in detail among `(n, ..., h, w)` magnitudes no smooth factor accounts for.
-
-    Coils see one object through smooth factors, so at each pixel their n details are parallel to their n blurred
-    values, and the share is near 0. Slices show different things, and it is near 1. It is NaN for equal images.
-    """
-    images = images / images.max()
-    blurred = ndimage.gaussian_filter(images, 1.5, axes=(-2, -1))
-    detail, blurred = (part[..., 1:-1, 1:-1] for part in (images - blurred, blurred))  # opposite edges mix at the rim
-
-    def residual(direction: NDArray[np.float32]) -> float:
-        along = (detail * direction).sum(axis=0) ** 2 / ((direction**2).sum(axis=0) + 1e-20)
-        return float((detail**2).sum() - along.sum())
-
-    constant = residual(np.sqrt((detail**2).sum(axis=(-2, -1), keepdims=True)))
-    return residual(blurred) / constant if constant > 1e-3 * (detail**2).sum() else np.nan
-
-
-def _first_of_series(path: Path, values: Samples, names: list[str]) -> tuple[Samples, list[str]]:
-    first = values[tuple(0 if name in SERIES_AXES else slice(None) for name in names)]
-    if first.size < values.size:
-        logger.warning("%s holds %d echoes or time points. Only the first is read.", path, values.size // first.size)
-    return first, [name for name in names if name not in SERIES_AXES]

@@ -1,153 +1,121 @@
-"""Cartesian k-space from a bare array, whose image axes and centre show in where its energy lies."""
-
-from pathlib import Path
+"""Cartesian k-space from an array with named axes: moving its two centres, and the signs of where they are."""
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import fft, special
+from scipy import fft
 
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.files import check_size
 from nuvit_hf.io.kspace.axes import (
     CARTESIAN_AXES,
-    CENTRE_SIDE,
-    MIN_SIDE,
+    SINGLE,
     Samples,
     arrange,
-    bart_axes,
+    bart_names,
     centred_inverse,
-    coils_or_slices,
-    is_filled,
+    first_of_series,
     middle,
-    named_axes,
 )
-from nuvit_hf.models.mri_data import KSpace
+from nuvit_hf.io.kspace.bare import BareArray, Profile, energy_profiles, entropy, is_peaked, sampled_centre
+
+FREQUENCIES = ("z", "y", "x")
 
 
-def cartesian_kspace(path: Path, values: Samples, axes: str | None) -> KSpace:
-    """Read an array of any axis order, with k = 0 anywhere and the image's origin in its middle or its corner."""
-    values, names = named_axes(path, values, axes, CARTESIAN_AXES) if axes else _find_axes(path, values.squeeze())
-    values = arrange(values, names, CARTESIAN_AXES)
-    _refuse_image(path, values)
-    for axis in -3, -2, -1:
-        values = _centre_frequency(values, axis)
-    return KSpace(partitions_to_slices(_centre_object(values)))
+def per_axis(centre: str) -> list[str]:
+    """Spell out a centre for z, y and x."""
+    places = centre.split(",")
+    return places * 3 if len(places) == 1 else ["middle", *places][-3:]
 
 
-def bart_kspace(path: Path, values: Samples) -> KSpace:
-    """Read BART's layout, which fixes the axes and the centre. One of the first three axes has size 1 in 2D data."""
-    if values.ndim < 3 or values.shape[2] == 1:
-        first = "y", "x", "z"
-    elif values.shape[0] == 1:
-        first = "z", "y", "x"
-    else:
-        first = ("y", "z", "x") if values.shape[1] == 1 else ("y", "x", "z")
-    values = arrange(*bart_axes(path, values, first), CARTESIAN_AXES)
-    _refuse_image(path, values)
-    if not all(_is_peaked(_energy(values, axis)) for axis in (-2, -1)):
-        raise _not_cartesian(path, values)
-    if not _is_peaked(_energy(values, -3)):  # slices are often stacked there too
-        return KSpace(_merge_slices(values))
-    return KSpace(partitions_to_slices(values))
+def with_centred_kspace(array: BareArray, names: list[str], centre: str) -> Samples:
+    """Return `(slices, coils, kz, H, W)`, with k = 0 brought from `centre` to index `size // 2`."""
+    values = arrange(*first_of_series(array.values, names), CARTESIAN_AXES)
+    for axis, place in zip((-3, -2, -1), per_axis(centre), strict=True):
+        if (size := values.shape[axis]) == 1 or place == "middle":
+            continue
+        if not place.isdecimal():
+            values = np.roll(values, size // 2 - index_of(place, size), axis)
+            continue
+        if (index := int(place)) >= size:
+            raise InputError(f"{array.path} has no index {index} on an axis of {size}. Pass another --kspace-centre.")
+        half, padding = max(index, size - index), [(0, 0)] * values.ndim
+        padding[axis] = half - index, half - (size - index)
+        check_size(array.path, [length + sum(added) for length, added in zip(values.shape, padding, strict=True)])
+        values = np.pad(values, padding)
+    return values
 
 
-def partitions_to_slices(values: Samples, kept: int | None = None) -> Samples:
-    """Transform `(slabs, coils, kz, H, W)` to `(slices, coils, H, W)`, with the middle `kept` slices of each slab."""
-    depth = values.shape[2]
-    return _merge_slices(centred_inverse(values, (2,))[:, :, middle(depth, kept or depth)] if depth > 1 else values)
-
-
-def _merge_slices(values: Samples) -> Samples:
-    return values.swapaxes(1, 2).reshape(-1, values.shape[1], *values.shape[-2:])
-
-
-def _find_axes(path: Path, values: Samples) -> tuple[Samples, list[str]]:
-    peaked = [axis for axis, size in enumerate(values.shape) if size >= MIN_SIDE and _is_peaked(_energy(values, axis))]
-    if len(peaked) < 2:
-        raise _not_cartesian(path, values)
-    others = None
-    if len(peaked) == 2:
-        planes = np.moveaxis(values, peaked, (-2, -1))
-        _refuse_image(path, planes)
-        others = coils_or_slices(_sampled_centre(_centre_frequency(_centre_frequency(planes, -2), -1)))
-    if others is None:
-        spatial, rest = iter("zyx"[-len(peaked) :]), iter(("coil", "slice", "time"))
-        example = ",".join(next(spatial if axis in peaked else rest, "echo") for axis in range(values.ndim))
-        raise InputError(
-            f"{path} has shape {values.shape}, and its values do not show which axes are coils, slices or a third "
-            f"frequency. Name them from {', '.join(CARTESIAN_AXES)}, time and echo, such as --axes {example}."
-        )
-    return planes, [*others, "y", "x"]
-
-
-def _energy(values: Samples, axis: int) -> NDArray[np.float64]:
-    """Return the energy at each index of one axis."""
-    others = tuple(other for other in range(values.ndim) if other != axis % values.ndim)
-    return np.square(np.abs(values), dtype=np.float64).sum(axis=others)
-
-
-def _is_peaked(energy: NDArray[np.float64]) -> bool:
-    """Tell whether the energy above the noise floor gathers around one index, as it does around k = 0."""
-    if energy.argmax() == 0 and energy[-2:].sum() < 0.1 * energy[1:3].sum():  # compressed coils, strongest first
-        return False
-    measured = energy[energy > 0]
-    excess = (energy - np.quantile(measured, 0.25)).clip(min=0)
-    return bool(energy.max() > 4 * np.median(measured) and abs(fft.fft(excess)[1]) > 0.7 * excess.sum())
-
-
-def _refuse_image(path: Path, values: Samples) -> None:
-    """Refuse `(..., H, W)` planes whose energy is spread far more widely than that of their transforms."""
-    strongest = values[np.unravel_index(np.abs(values).argmax(), values.shape)[:-2]].astype(np.complex128)
-    energies = (np.abs(plane) ** 2 for plane in (strongest, fft.fft2(strongest)))
-    stored, transformed = (special.entr(energy / energy.sum()).sum() for energy in energies)
-    if stored > transformed + 1:
-        raise _not_cartesian(path, values)
-
-
-def _not_cartesian(path: Path, values: Samples) -> InputError:
-    return InputError(
-        f"{path}: the array of shape {values.squeeze().shape} does not look like Cartesian k-space, whose energy "
-        "gathers at one point. For radial or spiral data pass --trajectory. Complex images need a model or recipe "
-        "with `full_turn: true`."
-    )
-
-
-def _centre_frequency(values: Samples, axis: int) -> Samples:
-    """Bring the peak to `size // 2`, by zero-filling if one side was cut short (partial Fourier), else by rolling."""
-    energy = _energy(values, axis)
-    size, peak = len(energy), int(energy.argmax())
-    slack = max(size // 64, 1)  # the object's phase moves the peak a little
-    if abs(peak - size // 2) <= slack or not _is_peaked(energy):
-        return values
-    if min(peak, size - peak) <= slack:
-        return fft.fftshift(values, axis)
-    measured = energy[energy > 0][:: 1 if peak < size // 2 else -1]
-    if measured[:2].sum() < 3 * measured[-2:].sum():
-        return np.roll(values, size // 2 - peak, axis)
-    half, padding = max(peak, size - peak), [(0, 0)] * values.ndim
-    padding[axis] = half - peak, half - (size - peak)
-    return np.pad(values, padding)
-
-
-def _centre_object(values: Samples) -> Samples:
-    """Move an object that wraps around the image's edges to its middle, as `fft2` without `ifftshift` calls for."""
-    images = np.abs(centred_inverse(_sampled_centre(values), (-3, -2, -1)))
-    votes = {}  # 1 if the edge is bright and the middle dark, -1 for the reverse, 0 if unclear
-    for axis in -3, -2, -1:
-        profile = np.sqrt(_energy(images, axis))
-        edge, centre, bright = profile[0], profile[len(profile) // 2], profile.max() / 2
-        votes[axis] = int(edge > max(bright, 2 * centre)) - int(centre > max(bright, 2 * edge))
-    for axis, vote in votes.items():
-        if (vote or sum(votes.values())) > 0:
-            size = values.shape[axis]
+def with_centred_image(values: Samples, centre: str) -> Samples:
+    """Move the object of centred `(..., kz, H, W)` k-space from `centre` to the middle of its image."""
+    for axis, place in zip((-3, -2, -1), per_axis(centre), strict=True):
+        if place == "corner" and (size := values.shape[axis]) > 1:
             ramp = np.exp(2j * np.pi * (np.arange(size) - size // 2) * (size // 2) / size).astype(np.complex64)
             values = values * ramp.reshape(-1, *[1] * (-axis - 1))
     return values
 
 
-def _sampled_centre(values: Samples) -> Samples:
-    """Return the middle of centred `(..., H, W)` k-space, cut down to the fully sampled block if there is one."""
-    centre = values[..., middle(values.shape[-2], CENTRE_SIDE), middle(values.shape[-1], CENTRE_SIDE)]
-    for side in range(CENTRE_SIDE, MIN_SIDE, -2):
-        if is_filled(block := centre[..., middle(centre.shape[-2], side), middle(centre.shape[-1], side)]):
-            return block
-    return centre
+def partitions_to_slices(values: Samples, kept: int | None = None) -> Samples:
+    """Transform `(slabs, coils, kz, H, W)` to `(slices, coils, H, W)`, with the middle `kept` slices of each slab."""
+    if (depth := values.shape[2]) > 1:
+        values = centred_inverse(values, (2,))[:, :, middle(depth, kept or depth)]
+    return values.swapaxes(1, 2).reshape(-1, values.shape[1], *values.shape[-2:])
+
+
+def index_of(place: str, size: int) -> int:
+    """Return the index of k = 0 that one axis's `kspace_centre` stands for."""
+    offsets = {"middle": 0, "corner": -(size // 2)}
+    return int(place) if place.isdecimal() else size // 2 + (offsets[place] if place in offsets else int(place))
+
+
+def place_of_peak(energy: Profile) -> str:
+    """Return the `kspace_centre` of one axis, as far as one file shows it."""
+    size, peak = len(energy), int(energy.argmax())
+    slack = max(size // 64, 1)  # the object's phase moves the peak a little
+    if abs(peak - size // 2) <= slack:
+        return "middle"
+    if min(peak, size - peak) <= slack:
+        return "corner"
+    measured = energy[energy > 0][:: 1 if peak < size // 2 else -1]
+    is_cut_short = measured[:2].sum() >= 3 * measured[-2:].sum()  # a rolled axis joins up at its ends
+    return str(peak) if is_cut_short else f"{peak - size // 2:+d}"
+
+
+def wrapping(values: Samples) -> list[int]:
+    """Return for z, y and x: 1 if the image has bright edges and a dark middle, -1 for the reverse, or else 0."""
+    signs = []
+    for energy in energy_profiles(centred_inverse(sampled_centre(values), (-3, -2, -1)))[-3:]:
+        profile = np.sqrt(energy)
+        edge, centre, bright = profile[0], profile[len(profile) // 2], profile.max() / 2
+        signs.append(int(edge > max(bright, 2 * centre)) - int(centre > max(bright, 2 * edge)))
+    return signs
+
+
+def refuse_other_axes(array: BareArray, names: list[str]) -> None:
+    """Stop if the energy gathers along two axes, but not along both of those that are named y and x."""
+    peaked = array.peaked_axes
+    if len(peaked) >= 2 and not {"y", "x"} <= {names[axis] for axis in peaked}:
+        raise InputError(
+            f"{array.path} has shape {array.stored.shape} and is read as {','.join(x for x in names if x != SINGLE)}, "
+            f"but its frequencies run along the axes {peaked[-2]} and {peaked[-1]}, from 0. Name its axes with --axes."
+        )
+
+
+def bart_layout(shape: tuple[int, ...], third: str) -> list[str]:
+    """Name the axes of BART's Cartesian layout. In 2D data, one of the first three has size 1."""
+    if len(shape) > 2 and shape[2] > 1 and 1 in shape[:2]:
+        return bart_names(shape, ("z", "y", "x") if shape[0] == 1 else ("y", "z", "x"))
+    return bart_names(shape, ("y", "x", third))
+
+
+def bart_third_axis(array: BareArray) -> str:
+    """Tell a third frequency, "z", from the slices that are often stacked there, of which one may be far brighter."""
+    energy = array.profiles[2]
+    if place_of_peak(energy) != "middle" or not is_peaked(energy):
+        return "slice"
+    planes = sampled_centre(np.moveaxis(array.values, (2, 0, 1), (-3, -2, -1)))
+    if entropy(energy) > entropy(energy_profiles(fft.fft(planes, axis=-3))[-3]):
+        return "slice"
+    peak = int(energy.argmax())
+    if energy.take([peak - 1, peak + 1], mode="wrap").sum() > 2 * (energy[0] + energy[-1]):
+        return "z"
+    # Beside the peak the energy is level. In 3D k-space that is noise, whereas each slice has a peak of its own.
+    return "slice" if all(map(is_peaked, energy_profiles(planes[..., 0, :, :])[-2:])) else "z"

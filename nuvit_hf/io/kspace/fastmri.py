@@ -2,9 +2,20 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.kspace.arrays import Variables, is_complex, load
+from nuvit_hf.io.kspace.axes import CARTESIAN_AXES, axis_names, warn_of_series
+from nuvit_hf.io.kspace.bare import BareArray, energy_profiles, is_peaked
+from nuvit_hf.io.kspace.cartesian import (
+    partitions_to_slices,
+    refuse_other_axes,
+    with_centred_image,
+    with_centred_kspace,
+)
 from nuvit_hf.io.kspace.header import read_encoding
+from nuvit_hf.io.kspace.options import Stated
 from nuvit_hf.models.mri_data import KSpace
 
 _TARGETS = ("reconstruction_rss", "reconstruction_esc")
@@ -19,10 +30,18 @@ def is_fastmri(variables: Variables) -> bool:
     return bool(marks) and variables["kspace"].ndim in (3, 4)
 
 
-def read_fastmri(path: Path, variables: Variables) -> KSpace:
+def read_fastmri(path: Path, variables: Variables, stated: Stated) -> KSpace:
     """Read the k-space, with zeros in the columns that are padding or masked out, and the target's crop."""
-    values = load(path, variables["kspace"])
-    values = values[:, None] if values.ndim == 3 else values
+    array = BareArray(path, load(path, variables["kspace"]), stated)
+    usual = "slice,y,x" if array.stored.ndim == 3 else "slice,coil,y,x"
+    names = axis_names(path, array.stored.shape, stated.get("axes", usual), CARTESIAN_AXES)
+    first_plane = array.values[(0,) * (array.values.ndim - 2)]
+    if "axes" not in stated and not all(map(is_peaked, energy_profiles(first_plane))):
+        refuse_other_axes(array, names)
+    warn_of_series(path, array.values.shape, names)
+    values = with_centred_kspace(array, names, stated.get("kspace_centre", "middle"))
+    values = with_centred_image(values, stated.get("image_centre", "middle"))
+    values = np.ascontiguousarray(partitions_to_slices(values))
     height, width = values.shape[-2:]
     crop = None
     if "ismrmrd_header" in variables:

@@ -13,7 +13,8 @@ from nuvit_hf.io.kspace.arrays import Variables, load
 from nuvit_hf.io.kspace.axes import TRAJECTORY_AXES, Samples, check_samples
 from nuvit_hf.io.kspace.cartesian import partitions_to_slices
 from nuvit_hf.io.kspace.header import Encoding, read_encoding
-from nuvit_hf.io.kspace.trajectories import Points, sampled_kspace, trajectory_points
+from nuvit_hf.io.kspace.options import Stated
+from nuvit_hf.io.kspace.trajectories import Points, sampled_kspace, to_radians, trajectory_points
 from nuvit_hf.models.mri_data import KSpace
 
 logger = logging.getLogger(__name__)
@@ -32,14 +33,18 @@ def ismrmrd_groups(variables: Variables) -> list[str]:
     return [name.removesuffix("/data") for name in tables if name.endswith("/data")]
 
 
-def read_ismrmrd(
-    path: Path, variables: Variables, group: str, points: Points | None, unit: str | None, shape: tuple[int, int] | None
-) -> KSpace:
+def is_cartesian(path: Path, variables: Variables, group: str) -> bool:
+    """Tell from the header alone."""
+    header = variables.get(f"{group}/xml")
+    return header is not None and read_encoding(path, header).trajectory == "cartesian"
+
+
+def read_ismrmrd(path: Path, variables: Variables, group: str, points: Points | None, stated: Stated) -> KSpace:
     """Read the first contrast, phase, repetition and set, with the readout's direction along the image's height.
 
     Args:
-        points, unit, shape: For non-Cartesian data: a trajectory in place of the file's own, the trajectory's unit,
-            and an image shape in place of the header's.
+        points, stated: For non-Cartesian data: a trajectory in place of the file's own, the `trajectory_unit`, and
+            any `matrix` in place of the header's.
     """
     if f"{group}/xml" not in variables:
         raise InputError(f"{path} has readouts but no header {group}/xml. Convert the scan again.")
@@ -67,8 +72,8 @@ def read_ismrmrd(
     # Radial scans often state their number of spokes as the encoded y.
     is_square = encoding.recon[0] == encoding.recon[1]
     encoded, kept = (vector[[0, 0 if is_square else 1]] for vector in (encoding.encoded, encoding.kept))
-    kspace = sampled_kspace(path, values, list(TRAJECTORY_AXES), points, unit, shape or _pair(encoded))
-    return KSpace(kspace.values, kspace.trajectory, kspace.shape, None if shape else _pair(encoded * kept))
+    kspace = sampled_kspace(path, values, list(TRAJECTORY_AXES), *to_radians(path, points, stated, _pair(encoded)))
+    return KSpace(kspace.values, kspace.trajectory, kspace.shape, None if "matrix" in stated else _pair(encoded * kept))
 
 
 def _image_readouts(path: Path, variables: Variables, group: str) -> tuple[Records, Encoding]:

@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 from scipy import fft
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.kspace.axes import TRAJECTORY_AXES, Samples, arrange, coils_or_slices
+from nuvit_hf.io.kspace.axes import Samples, arrange
+from nuvit_hf.io.kspace.options import MAX_MATRIX, MIN_MATRIX, Stated
 from nuvit_hf.models.mri_data import KSpace
 
 TRAJECTORY_UNITS = {"cycles_per_pixel": "±0.5", "radians_per_pixel": "±π", "cycles_per_fov": "±matrix/2"}
-MIN_MATRIX, MAX_MATRIX = 8, 4096
 OVERSHOOT = 0.03  # of the band's edge, which measured trajectories pass a little
 MIN_REACH = 0.2  # of the band's edge; cycles taken for radians reach 0.16
 
 Points = NDArray[np.float64]  # (..., 2), along the image's two axes
+Radians = NDArray[np.float32]  # the same, in radians per pixel
 
 
 def trajectory_points(path: Path, stored: NDArray[Any]) -> Points:
@@ -42,47 +43,25 @@ def trajectory_points(path: Path, stored: NDArray[Any]) -> Points:
     return points
 
 
-def sampled_kspace(
-    path: Path,
-    values: Samples,
-    names: list[str] | None,
-    points: Points,
-    unit: str | None,
-    shape: tuple[int, int] | None,
-) -> KSpace:
-    """Pair samples with their points.
+def sampled_kspace(path: Path, values: Samples, names: list[str], radians: Radians, shape: tuple[int, int]) -> KSpace:
+    """Pair samples, whose axes have these names from `TRAJECTORY_AXES`, with their points."""
+    along = [names[axis] for axis in trajectory_axes(path, values, names, radians)]
+    within = [name for name in along if name != "slice"]
+    values = arrange(values, names, ("slice", "coil", *within, *(set(names) - {"slice", "coil", *within})))
+    if "slice" in along:
+        radians = np.moveaxis(radians, along.index("slice"), 0).reshape(len(values), -1, 2)
+    return KSpace(values.reshape(*values.shape[:2], -1), radians if "slice" in along else radians.reshape(-1, 2), shape)
 
-    Args:
-        names: Those of the axes of `values`, from `TRAJECTORY_AXES`. With None they are found.
-        shape: The image's `(H, W)`. With None it is the square that the spacing of the points supports.
+
+def to_radians(
+    path: Path, points: Points, stated: Stated, shape: tuple[int, int] | None = None
+) -> tuple[Radians, tuple[int, int]]:
+    """Convert points from their `trajectory_unit`.
+
+    Returns:
+        The points, and the image's `(H, W)`: the stated `matrix`, else `shape`, else what their spacing supports.
     """
-    radians, shape = _to_radians(path, points, unit, shape)
-    values = values if names else values.squeeze()
-    axes = _fit(path, values, names, radians)
-    if names is None:
-        values = np.moveaxis(values, axes, range(-len(axes), 0))
-        values = values.reshape(*values.shape[: -len(axes)], -1)
-        others = coils_or_slices(_grid_centre(values, radians.reshape(-1, 2), shape)) if values.ndim > 1 else []
-        if others is None or radians.ndim > 3:
-            raise InputError(
-                f"{path}: the values do not show which axes are coils and which are slices. Name them in their "
-                f"stored order from {', '.join(TRAJECTORY_AXES)}, time and echo, such as --axes coil,spoke,sample."
-            )
-        return KSpace(arrange(values, [*others, "sample"], ("slice", "coil", "sample")), radians.reshape(-1, 2), shape)
-    along = [names[axis] for axis in axes]
-    if len(along) == radians.ndim - 1:
-        radians = np.stack([arrange(radians[..., part], along, TRAJECTORY_AXES) for part in (0, 1)], axis=-1)
-        values = arrange(values, names, TRAJECTORY_AXES)
-    else:  # one of the two is flat
-        within = [name for name in along if name != "slice"]
-        values = arrange(values, names, ("slice", "coil", *within, *(set(names) - {"slice", "coil", *within})))
-    radians = radians.reshape(len(values), -1, 2) if "slice" in along else radians.reshape(-1, 2)
-    return KSpace(values.reshape(*values.shape[:2], -1), radians, shape)
-
-
-def _to_radians(
-    path: Path, points: Points, unit: str | None, shape: tuple[int, int] | None
-) -> tuple[NDArray[np.float32], tuple[int, int]]:
+    unit, shape = stated.get("trajectory_unit"), (int(stated["matrix"]),) * 2 if "matrix" in stated else shape
     found = f"{path}: the trajectory runs from {points.min():.4g} to {points.max():.4g}"
     choices = ", ".join(f"{name} ({band})" for name, band in TRAJECTORY_UNITS.items())
     if unit not in TRAJECTORY_UNITS:
@@ -94,7 +73,8 @@ def _to_radians(
     else:
         cycles = points / (2 * np.pi if unit == "radians_per_pixel" else 1)
         side = 2 * round(0.5 / max(_readout_step(cycles), 1e-9))
-    if not MIN_REACH <= 2 * np.abs(cycles).max() <= 1 + OVERSHOOT:
+    is_radians = unit == "cycles_per_fov" and np.abs(points).max() <= np.pi * (1 + OVERSHOOT)  # or under 7 pixels
+    if is_radians or not MIN_REACH <= 2 * np.abs(cycles).max() <= 1 + OVERSHOOT:
         matrix = f" and a matrix of {shape[0]}" if shape and unit == "cycles_per_fov" else ""
         raise InputError(f"{found}, which does not fit {unit}{matrix}. Rescale it, or choose among: {choices}.")
     if shape is None and not MIN_MATRIX <= side <= MAX_MATRIX:
@@ -111,7 +91,7 @@ def _readout_step(points: Points) -> float:
     return float(np.median(np.linalg.norm(np.diff(points, axis=readout), axis=-1)))
 
 
-def _fit(path: Path, values: Samples, names: list[str] | None, points: NDArray[np.float32]) -> tuple[int, ...]:
+def trajectory_axes(path: Path, values: Samples, names: list[str] | None, points: Radians) -> tuple[int, ...]:
     """Return the axes of `values` that the points run along, in the points' order. Either side may be flattened."""
     radius, energy = np.linalg.norm(points, axis=-1), np.square(np.abs(values), dtype=np.float64)
     usable = [axis for axis, size in enumerate(values.shape) if size > 1 and not (names and names[axis] == "coil")]
@@ -136,7 +116,7 @@ def _fit(path: Path, values: Samples, names: list[str] | None, points: NDArray[n
     return good[0]
 
 
-def _grid_centre(values: Samples, radians: NDArray[np.float32], shape: tuple[int, int], side: int = 32) -> Samples:
+def grid_centre(values: Samples, radians: Radians, shape: tuple[int, int], side: int = 32) -> Samples:
     """Return the middle `(..., side, side)` of Cartesian k-space, roughly, from `(..., samples)` by a direct sum."""
     side = min(side, *shape)
     cycles = radians * np.array(shape, np.float32) / (2 * np.pi)
