@@ -133,12 +133,12 @@ class ImageSource(ABC):
     def _check_stated_bits(self, processor: NUViTImageProcessor) -> None:
         """Stop if `significant_bits` is stated, but would change nothing."""
         stated = self._stated_bits(range(len(self)))
-        if not len(rows := np.flatnonzero([bits not in ("", "8") for bits in stated])):
+        if not len(rows := np.flatnonzero([bool(bits) for bits in stated])):
             return
         reading, name = self._reading(processor.full_turn, processor.reading), self.names(rows[:1])[0]
         if processor.value_scale not in ("8_bit", "by_type"):
             name = f"A model whose value_scale is {processor.value_scale}"
-        elif any(self._apply(is_wide_integer, rows, reading, True)):
+        elif set(stated) <= {"", "8"} or any(self._apply(is_wide_integer, rows, reading, True)):
             return
         refuse_unused(name, {"significant_bits": stated[rows[0]]})
 

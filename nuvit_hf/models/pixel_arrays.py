@@ -26,7 +26,8 @@ def as_array(image: Image.Image | NDArray[Any]) -> NDArray[Any]:
     """Return a picture's `(H, W)` or `(H, W, 3)` pixels as a viewer shows them, or an array as it is."""
     if not isinstance(image, Image.Image):
         return np.asarray(image)
-    image.load()  # some tags follow the pixels in the file
+    if getattr(image, "tile", None):
+        image.load()  # some tags follow the pixels in the file
     if not _ORIENTED_BY.isdisjoint(image.info):
         image = ImageOps.exif_transpose(image)
     if image.mode in ("L", "RGB") and "transparency" not in image.info:
@@ -39,7 +40,7 @@ def as_array(image: Image.Image | NDArray[Any]) -> NDArray[Any]:
             return np.where(values == key, 2**16 - 1, values).astype(values.dtype)
         return values
     is_gray = image.mode in ("1", "L", "LA", "La")
-    if not image.has_transparency_data:
+    if not image.has_transparency_data or (image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255):
         return np.asarray(image.convert("L" if is_gray else "RGB"))
     values = np.asarray(image.convert("LA" if is_gray else "RGBA"))
     if image.mode == "RGB" and image.format is None and not values[..., 3].any():

@@ -72,11 +72,13 @@ def to_radians(
         cycles = points / (shape or max(side, MIN_MATRIX))
     else:
         cycles = points / (2 * np.pi if unit == "radians_per_pixel" else 1)
-        side = 2 * round(0.5 / max(_readout_step(cycles), 1e-9))
+        side = 0 if shape else 2 * round(0.5 / max(float(np.median(np.abs(_readout_steps(cycles)))), 1e-9))
     is_radians = unit == "cycles_per_fov" and np.abs(points).max() <= np.pi * (1 + OVERSHOOT)  # or under 7 pixels
     if is_radians or not MIN_REACH <= 2 * np.abs(cycles).max() <= 1 + OVERSHOOT:
         matrix = f" and a matrix of {shape[0]}" if shape and unit == "cycles_per_fov" else ""
         raise InputError(f"{found}, which does not fit {unit}{matrix}. Rescale it, or choose among: {choices}.")
+    if shape is None and unit != "cycles_per_fov" and _is_curved(_readout_steps(cycles)):
+        raise InputError(f"{path}: the readouts curve, so their spacing does not give the image's side. Pass --matrix.")
     if shape is None and not MIN_MATRIX <= side <= MAX_MATRIX:
         raise InputError(f"{found}, and in {unit} suggests an image of side {side}. Check the unit, or pass --matrix.")
     cycles = np.where(np.abs(cycles) > 0.5 + 1e-6, cycles - cycles.round(), cycles)  # the spectrum is periodic
@@ -84,11 +86,19 @@ def to_radians(
     return (2 * np.pi * cycles).astype(np.float32).clip(-edge, edge), shape or (side, side)
 
 
-def _readout_step(points: Points) -> float:
-    """Return the usual distance between samples along the readout, which is the axis where the radius varies most."""
+def _readout_steps(points: Points) -> NDArray[np.complex128]:
+    """Return the `(..., samples - 1)` complex steps along the readout, the axis where the radius varies most."""
     radius = np.linalg.norm(points, axis=-1)
     readout = max(range(radius.ndim), key=lambda axis: np.ptp(radius, axis=axis).mean())
-    return float(np.median(np.linalg.norm(np.diff(points, axis=readout), axis=-1)))
+    return np.diff(np.moveaxis(points[..., 0] + 1j * points[..., 1], readout, -1))
+
+
+def _is_curved(steps: NDArray[np.complex128]) -> bool:
+    """Tell spirals from spokes, which may be joined end to end, by how far a readout turns: a radian or more."""
+    turns, lengths = np.angle(steps[..., 1:] * steps[..., :-1].conj()), np.abs(steps)
+    is_jump = lengths > 3 * np.median(lengths)
+    is_smooth = (np.abs(turns) < 1) & ~is_jump[..., 1:] & ~is_jump[..., :-1]
+    return bool(np.abs((turns * is_smooth).sum(-1)).sum() > steps.size / steps.shape[-1] + (~is_smooth).sum() / 2)
 
 
 def trajectory_axes(path: Path, values: Samples, names: list[str] | None, points: Radians) -> tuple[int, ...]:

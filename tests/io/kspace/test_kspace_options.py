@@ -143,3 +143,15 @@ loader = torch.utils.data.DataLoader(
 assert len(list(loader)) == 2
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("shape", [(6, 400), (2400,)])
+def test_a_spirals_matrix_is_not_taken_from_the_spacing_of_its_samples(tmp_path, shape):
+    along = np.linspace(0, 1, 400)
+    points = (0.5 * along * np.exp(2j * np.pi * (3 * along + np.arange(6)[:, None] / 6))).reshape(shape)
+    np.save(tmp_path / "t.npy", points)
+    np.save(tmp_path / "k.npy", np.exp(-30 * np.abs(points)) + 0j)
+    options = {"trajectory": tmp_path / "t.npy", "trajectory_unit": "cycles_per_pixel"}
+    assert read_kspace(tmp_path / "k.npy", matrix=36, **options).shape == (36, 36)
+    with pytest.raises(InputError, match="readouts curve.*--matrix"):
+        read_kspace(tmp_path / "k.npy", **options)
