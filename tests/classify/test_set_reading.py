@@ -4,6 +4,8 @@ import json
 import logging
 from collections import Counter
 
+import datasets
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -13,8 +15,10 @@ from transformers import pipeline
 
 from nuvit_hf import NUViTImageProcessor
 from nuvit_hf.classify import kept_items
+from nuvit_hf.classify.hub import TableImages
 from nuvit_hf.classify.sources import Entry, FileSource
 from nuvit_hf.io import InputError, items
+from nuvit_hf.simulate.mri import Acquisition
 from nuvit_hf.workflows import evaluate, inspect, predict, train
 
 CPU = torch.device("cpu")
@@ -220,3 +224,30 @@ def test_a_sample_is_decoded_once_if_it_fits_the_budget(tmp_path, monkeypatch, b
     source.calibrate(rows, processor, CPU)
     assert len(next(source.inputs([rows], processor, CPU))["pixel_values"]) == 8
     assert set(reads.values()) == {most}
+
+
+def test_a_model_keeps_the_axes_that_were_stated_for_fastmri_files(tmp_path):
+    with h5py.File(tmp_path / "k.h5", "w") as file:
+        file["kspace"] = to_kspace(coil_images(HEADS[0])).transpose(0, 2, 3, 1)
+        file["reconstruction_rss"] = HEADS[0]
+    reading = prepare([tmp_path / "k.h5"], axes="slice,y,x,coil")[1]["reading"]
+    assert_shows(prepare([tmp_path / "k.h5"], reading=reading)[0][0], HEADS[0])
+
+
+def test_a_non_cartesian_sets_axes_and_unit_are_kept(tmp_path):
+    acquisition = Acquisition(sampling="radial", coils=4, noise=0)
+    np.save(tmp_path / "t.npy", acquisition.trajectory(32))
+    paths = save(tmp_path, [acquisition.measure(x[:1], np.random.default_rng(0))[0] for x in HEADS[:3]])
+    expected, settings = prepare(paths, trajectory=tmp_path / "t.npy", trajectory_unit="radians_per_pixel", matrix=32)
+    assert settings["reading"]["axes.3d.non_cartesian"] == "coil,spoke,sample" and "t.npy" not in str(settings)
+    assert_shows(prepare(paths[2:], reading=settings["reading"], trajectory=tmp_path / "t.npy")[0][0], expected[2])
+    assert np.corrcoef(expected[2].ravel(), HEADS[2][0].ravel())[0, 1] > 0.95
+
+
+def test_a_table_of_pictures_takes_their_bits_and_no_option_of_kspace():
+    picture = Image.fromarray(np.full((4, 4), 1023, np.uint16))
+    source = TableImages(datasets.Dataset.from_dict({"image": [picture]}), "image", "table")
+    source.state("table", {"significant_bits": 10})
+    assert next(source.prepared(np.arange(1), NUViTImageProcessor(4, value_scale="8_bit")))[0].eq(1).all()
+    with pytest.raises(InputError, match="table has no use for --axes"):
+        source.state("table", {"axes": "y,x"})
