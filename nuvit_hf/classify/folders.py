@@ -84,17 +84,17 @@ def companion_kinds(kinds: Iterable[str]) -> set[str]:
     return {"kspace"} if _PICTURES_PER_COMPANION * counts["kspace"] < counts["image"] else set()
 
 
-def find_items(folder: Path, options: KSpaceOptions) -> list[Path]:
+def find_items(folder: Path, options: KSpaceOptions) -> list[Entry]:
     """List the images, scans and k-space at any depth."""
     found = kinds_of_items(folder, options)
-    return without_kinds(found, companion_kinds(found.values()))
+    return without_kinds(found, companion_kinds(found.values()), options)
 
 
-def without_kinds(found: dict[Path, str], kinds: set[str]) -> list[Path]:
+def without_kinds(found: dict[Path, str], kinds: set[str], options: KSpaceOptions) -> list[Entry]:
     """List the items that are of none of these kinds."""
     if left_out := [path.name for path, kind in found.items() if kind in kinds]:
         logger.warning("Leaving out %d files as previews or notes: %s", len(left_out), abbreviate(left_out, 3))
-    return [path for path, kind in found.items() if kind not in kinds]
+    return [Entry(path, options, kind=kind) for path, kind in found.items() if kind not in kinds]
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -112,7 +112,7 @@ def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions, out: 
     unwanted = companion_kinds(kind for items in found.values() for kind in items.values())
     if all(set(items.values()) - unwanted - {"image"} for items in found.values() if items):
         unwanted.add("image")  # where every class has MRI data, pictures are its previews
-    files = {path: without_kinds(items, unwanted) for path, items in found.items()}
+    files = {path: without_kinds(items, unwanted, options) for path, items in found.items()}
     for path in files:
         if not (files[path] or allow_empty or _is_for_runs(path, out)):
             raise InputError(
@@ -120,12 +120,11 @@ def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions, out: 
                 f"Add some or, if it is no class, move it out of {folder}."
             )
     refuse_splits_as_classes([path.name for path in files if files[path]], folder)
-    paths = [path for members in files.values() for path in members]
-    if not paths:
+    entries = [entry for members in files.values() for entry in members]
+    if not entries:
         return None
     labels, classes = encode_labels(np.repeat([path.name for path in files], [len(x) for x in files.values()]))
-    source = FileSource([Entry(path, options) for path in paths])
-    return Examples(source, np.arange(len(paths)), labels, classes)
+    return Examples(FileSource(entries), np.arange(len(entries)), labels, classes)
 
 
 def _with_subjects(splits: Splits) -> Splits:

@@ -21,14 +21,15 @@ from nuvit_hf.classify.folders import (
     read_class_folders,
     subfolders,
 )
-from nuvit_hf.classify.sources import Entry, FileSource
+from nuvit_hf.classify.sources import Entry, FileSource, ImageSource
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.io import read_particles
-from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.errors import InputError, abbreviate
 from nuvit_hf.io.files import first_bytes, is_hub_name
 from nuvit_hf.io.items import FileOptions, separate
 from nuvit_hf.io.kspace import KSpaceOptions
-from nuvit_hf.io.particles import holds_particles
+from nuvit_hf.io.kspace.options import refuse_unused
+from nuvit_hf.io.particles import ParticleFiles, holds_particles
 from nuvit_hf.io.particles.table import Particles
 from nuvit_hf.io.scans.oasis import holds_oasis, read_oasis
 from nuvit_hf.io.tables import TABLE_SUFFIXES, read_table
@@ -89,8 +90,29 @@ def load_splits(
     data: str | Path, columns: ColumnChoice, out: Path | None = None, **files: Unpack[FileOptions]
 ) -> Splits:
     """Open labelled data of any kind. Data with no splits of its own is all "train". `out` is a run's folder."""
+    splits = _read_splits(data, columns, out, *separate(files))
+    _apply_options([examples.source for examples in splits.values()], str(data), files)
+    return splits
+
+
+def _apply_options(sources: list[Source], data: str, files: FileOptions) -> None:
+    """Pass the options for pictures to tables of them, and refuse those that none of the sources can use."""
+    particle_files, options = separate(files)
+    images = [source for source in sources if isinstance(source, ImageSource)]
+    if len(images) == len(sources):
+        refuse_unused(data, particle_files)
+    if not images:
+        refuse_unused(data, options)
+    for source in images:
+        if not isinstance(source, FileSource):  # whose entries hold their own
+            source.state(data, options)
+
+
+def _read_splits(
+    data: str | Path, columns: ColumnChoice, out: Path | None, particle_files: ParticleFiles, options: KSpaceOptions
+) -> Splits:
     data, config = _without_config(data)
-    path, (particle_files, options) = Path(data), separate(files)
+    path = Path(data)
     if is_hub_name(data):
         return _tables().read_hub(str(data), config, columns)
     if config:
@@ -141,13 +163,14 @@ def load_unlabelled(paths: list[Path], **files: Unpack[FileOptions]) -> list[Sou
             sources += [ParticleSource(read_particles(path, **particle_files)) for path in group]
         else:
             sources.append(FileSource([entry for path in group for entry in _entries_at(path, options)]))
+    _apply_options(sources, abbreviate(map(str, paths), 3), files)
     return sources
 
 
 def _entries_at(path: Path, options: KSpaceOptions) -> list[Entry]:
     if table := _table_at(path):
         return table_entries(read_table(table), table, options)
-    found = find_items(path, options) if path.is_dir() else [path]
+    found = find_items(path, options) if path.is_dir() else [Entry(path, options)]
     if not found:
         raise InputError(f"{path} holds no {KINDS_OF_ITEM}. Give another folder.")
-    return [Entry(item, options) for item in found]
+    return found

@@ -59,7 +59,7 @@ def find_shortcuts(examples: Examples, complex_images: bool) -> dict[str, float]
     if not isinstance(source, ImageSource):
         return {}
     sample = examples.select(_sample(examples.labels, min(_MOST_EXAMPLES, source.sample_size)))
-    sizes, depths = map(np.array, zip(*source._map(_size_and_depth, sample.rows, complex_images), strict=True))
+    sizes, depths = map(np.array, zip(*source.map_items(_size_and_depth, sample.rows, complex_images), strict=True))
     groups = sample.rows if sample.groups is None or len(np.unique(sample.groups)) < 2 else sample.groups
     distances = {
         "image size": np.abs(np.log(sizes)[:, None] - np.log(sizes)).sum(2),

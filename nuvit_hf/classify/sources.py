@@ -102,7 +102,7 @@ class ImageSource(ABC):
     def _finish(self, row: int, found: Any, reading: Reading) -> Any:
         return found
 
-    def _map(self, function: Callable[[Any], T], rows: Rows, complex_images: bool) -> Iterator[T]:
+    def map_items(self, function: Callable[[Any], T], rows: Rows, complex_images: bool) -> Iterator[T]:
         """Apply a function to each item, as a new model that does or does not take complex images would read it."""
         return self._apply(function, rows, self._reading(complex_images), None)
 
@@ -299,7 +299,7 @@ class FileSource(ImageSource):
 
     def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Any]]:
         names = (self.entries[row].name for row in rows)
-        return zip(names, self._map(lambda item: item, rows, complex_images), strict=True)
+        return zip(names, self.map_items(lambda item: item, rows, complex_images), strict=True)
 
     def keys(self, rows: Rows) -> NDArray[np.uint64]:
         def key(entry: Entry) -> int:

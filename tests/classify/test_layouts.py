@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from particle_projects import write_project
 from PIL import Image
 from transformers import Trainer
 
 from nuvit_hf.classify.columns import ColumnChoice
-from nuvit_hf.classify.loading import hub_name, load_splits
+from nuvit_hf.classify.loading import hub_name, load_splits, load_unlabelled
 from nuvit_hf.io import InputError
 from nuvit_hf.workflows import train
 
@@ -187,3 +188,19 @@ def test_a_run_inside_its_data_resumes(classes, quick, tmp_path, monkeypatch, ca
     assert list(json.loads((tmp_path / "runs/a/config.json").read_text())["label2id"]) == ["across", "down"]
     shutil.move(tmp_path / "runs", tmp_path / "old")
     assert load_splits(".", ColumnChoice())["train"].classes == ("across", "down")
+
+
+def test_options_for_files_are_obeyed_or_refused_in_any_layout(tmp_path):
+    write_parquet(tmp_path / "set" / "train.parquet", "abab")
+    star = write_project(tmp_path / "particles", count=12)
+    source = load_splits(tmp_path / "set", ColumnChoice(), significant_bits=12)["train"].source
+    assert [x.tolist() for x in source.metadata(np.arange(2))] == [["12", "12"]]
+    for data, option in [
+        (tmp_path / "set", {"axes": "y,x"}),
+        (tmp_path / "set", {"ctf": "ctf.pkl"}),
+        (star, {"axes": "y,x"}),
+    ]:
+        with pytest.raises(InputError, match=f"has no use for --{min(option)}"):
+            load_splits(data, ColumnChoice("rlnOpticsGroup" if data == star else None), **option)
+    with pytest.raises(InputError, match="has no use for --significant-bits"):
+        load_unlabelled([star], significant_bits=12)

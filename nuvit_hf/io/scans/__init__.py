@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from nuvit_hf.io.errors import InputError, needs_extra
+from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.files import reading
+from nuvit_hf.io.kspace.arrays import open_hdf5
 from nuvit_hf.io.scans.dicom import dicom_candidates, dicom_files, read_dicom
 from nuvit_hf.io.scans.dicom_frames import is_dicom, read_header
 from nuvit_hf.io.scans.nifti import holds_nifti, nifti_files, read_nifti
@@ -39,19 +41,14 @@ def _is_dicom_scan(path: Path) -> bool:
 
 def read_patient(path: Path) -> str | None:
     """Return what tells patients apart in a DICOM or fastMRI header. Only group files by it: never show or store it."""
-    with needs_extra("mri"):
-        try:
-            if file := next(dicom_candidates(path), None):
-                patient = read_header(file).patient
-            elif path.suffix.lower() == ".h5":
-                import h5py
-
-                with h5py.File(path, locking=False) as root:
-                    patient = root.attrs.get("patient_id")
-            else:
-                return None
-        except ModuleNotFoundError:
-            raise
-        except Exception:  # the reader says what is wrong with the file
+    try:
+        if file := next(dicom_candidates(path), None):
+            patient = read_header(file).patient
+        elif path.suffix.lower() == ".h5":
+            with reading(path, "HDF5"), open_hdf5(path) as root:
+                patient = root.attrs.get("patient_id")
+        else:
             return None
+    except InputError:  # reading the scan itself says what is wrong
+        return None
     return str(patient) if patient else None
