@@ -13,10 +13,9 @@ from threading import Lock
 import numpy as np
 
 from nuvit_hf.cryoem.source import ParticleSource
-from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import atomic_path
 from nuvit_hf.io.particles.table import Particles
-from nuvit_hf.io.run_records import IMAGE_CHECKSUMS, Record
+from nuvit_hf.io.run_records import IMAGE_CHECKSUMS, Record, ResumableError
 from nuvit_hf.train.examples import Source
 from nuvit_hf.train.processes import on_main
 from nuvit_hf.train.rows import Arrays, Rows
@@ -74,9 +73,9 @@ class ImageChecksums:
             with self._file.open("ab") as file:
                 file.write(np.rec.fromarrays([rows, self._seen[rows]], dtype=_ENTRY).tobytes())
 
-    def _changed(self, position: int, run: Path) -> InputError:
+    def _changed(self, position: int, run: Path) -> ResumableError:
         stack = self._particles.source.stacks.layout(self._particles.stack_ids[position]).path
-        return InputError(
+        return ResumableError(
             f"{run} holds a different run: image {self._particles.image_index[position] + 1} (counting from 1) of "
             f"{stack} has changed since that run read it. Restore the stack, or choose another --out."
         )

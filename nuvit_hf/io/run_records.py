@@ -14,6 +14,10 @@ IMAGE_CHECKSUMS = "image_checksums"  # and a folder with those of the particle i
 Record = dict[str, Any]
 
 
+class ResumableError(InputError):
+    """Once this is put right, a run can go on from what it has saved."""
+
+
 def read_record(folder: Path) -> Record | None:
     """Return the run's record, or None if the folder is no run."""
     path = folder / RUN_RECORD

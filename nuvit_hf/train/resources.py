@@ -10,7 +10,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from nuvit_hf.io.errors import InputError, OutOfMemoryError
+from nuvit_hf.io.errors import OutOfMemoryError
+from nuvit_hf.io.run_records import ResumableError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -30,7 +31,7 @@ class Needs(NamedTuple):
         free = shutil.disk_usage(next(x for x in (out.resolve(), *out.resolve().parents) if x.exists())).free / 1e9
         room = free + sum(path.stat().st_size for path in out.rglob("*") if path.is_file()) / 1e9
         if self.disk > room:
-            raise InputError(
+            raise ResumableError(
                 f"{out} needs up to {self.disk:,.1f} GB, but its disk has room for {room:,.1f} GB. "
                 f"Choose an --out on another disk. Or: {advice}"
             )

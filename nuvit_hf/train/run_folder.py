@@ -15,7 +15,15 @@ from filelock import FileLock, Timeout
 from nuvit_hf import __version__
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import SCRATCH_PREFIX, clear_scratch, scratch_folder
-from nuvit_hf.io.run_records import FORMAT_VERSION, IMAGE_CHECKSUMS, RUN_RECORD, Record, read_record, write_record
+from nuvit_hf.io.run_records import (
+    FORMAT_VERSION,
+    IMAGE_CHECKSUMS,
+    RUN_RECORD,
+    Record,
+    ResumableError,
+    read_record,
+    write_record,
+)
 from nuvit_hf.train.hardware import describe_hardware
 from nuvit_hf.train.processes import on_main, process_count
 from nuvit_hf.train.recipe import Kind, Recipe
@@ -125,6 +133,8 @@ def _claim(folder: Path, identity: Record, facts: Record, kind: type[Recipe]) ->
                 shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
             try:
                 yield record
+            except ResumableError:
+                raise
             except InputError:
                 if "results" not in (read_record(folder) or {}) and not any(folder.glob(f"{CHECKPOINTS}/checkpoint-*")):
                     shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)

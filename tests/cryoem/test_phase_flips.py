@@ -134,9 +134,11 @@ def test_a_reconstruction_and_every_way_to_embed_agree_with_the_marked_file(flip
     assert processor(images, **arguments)["ctf"].min() < 0
 
 
-def test_a_classifier_of_plain_particles_reads_flipped_ones(flipped, project, tmp_path, caplog):
-    train(project(count=300, noise=0.01, seed=1), tmp_path, TINY)
-    assert predict(tmp_path, flipped[1]) == predict(tmp_path, flipped[0]) and caplog.text.count(SAID) == 1
+def test_a_classifier_trains_and_predicts_as_with_the_marked_file(flipped, tmp_path, caplog):
+    for star in flipped:
+        train(star, tmp_path / star.stem, TINY)
+    expected, found = (predict(tmp_path / star.stem, star) for star in flipped)
+    assert found == expected and caplog.text.count(SAID) == 2
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ def test_an_interrupted_run_refuses_a_changed_stack_and_resumes_once_it_is_resto
     change_one_pixel(copied)
     with pytest.raises(InputError, match="image 218 "):
         reconstruct(copied, copied / "new", TINY, analysis=False)
+    assert (copied / "new" / "checkpoints" / "half_maps.safetensors").is_file()
     shutil.copyfile(finished / "stack.mrcs", copied / "stack.mrcs")
     reconstruct(copied, copied / "new", TINY, analysis=False)
     np.testing.assert_array_equal(np.load(copied / "new" / "z.npy"), np.load(finished / "run" / "z.npy"))
