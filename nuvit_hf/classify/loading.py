@@ -30,6 +30,7 @@ from nuvit_hf.io.items import FileOptions, separate
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.kspace.options import refuse_unused
 from nuvit_hf.io.particles import ParticleFiles, holds_particles
+from nuvit_hf.io.particles.cryodrgn import is_stack_list
 from nuvit_hf.io.particles.table import Particles
 from nuvit_hf.io.scans.oasis import holds_oasis, read_oasis
 from nuvit_hf.io.tables import TABLE_SUFFIXES, read_table
@@ -63,7 +64,7 @@ def _tables(module: str = "hub") -> ModuleType:
 
 def _table_at(path: Path) -> Path | None:
     table = path / TABLE_NAME if path.is_dir() else path
-    return table if table.is_file() and table.suffix.lower() in TABLE_SUFFIXES else None
+    return table if table.is_file() and table.suffix.lower() in TABLE_SUFFIXES and not is_stack_list(table) else None
 
 
 def _without_config(data: str | Path) -> tuple[str | Path, str | None]:

@@ -39,8 +39,8 @@ PARTICLE_FILE = {
     "passthrough": _particles("A .cs file's passthrough file."),
 }
 BARE_STACK = {
-    "poses": _particles("cryoDRGN's poses.pkl, for a bare stack."),
-    "ctf": _particles("cryoDRGN's ctf.pkl, for a bare stack."),
+    "poses": _particles("cryoDRGN's poses.pkl. It replaces any poses in the file."),
+    "ctf": _particles("cryoDRGN's ctf.pkl. It replaces any CTFs in the file."),
 }
 KSPACE_FILE = {
     "trajectory": _kspace(str, "For non-Cartesian data: a file, or a variable of the same .mat file."),

@@ -5,6 +5,7 @@ main one alone writes. Outside it, a process is alone, whatever launched it. Eve
 the same order.
 """
 
+import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -43,11 +44,19 @@ def together(device: Device | None) -> Iterator[torch.device]:
                 )
             state = PartialState(cpu=chosen.type == "cpu")
             chosen = chosen if chosen.type == "cpu" else state.device
+            atexit.unregister(_leave)
+            atexit.register(_leave)
             _group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         yield chosen
     finally:
         _group = None
         torch.set_num_threads(threads)
+
+
+def _leave() -> None:
+    """Stop the connections' threads, which can otherwise abort a process that has finished well."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def go_on_alone() -> bool:

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from nuvit_hf.train.stages import writing_tensors
 
 CHECKPOINTS = "checkpoints"
 _LOCK = ".lock"
-_LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "numpy")
+_LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "numpy")  # those that are installed go on record
 logger = logging.getLogger(__name__)
 
 
@@ -96,7 +97,9 @@ def claim(folder: Path, identity: Record, given: Recipe, recipe: Recipe, device:
 
     The main process holds it for all. `given` is the part of the recipe that came from the user.
     """
-    versions = {"python": platform.python_version(), "nuvit_hf": __version__} | {x: version(x) for x in _LIBRARIES}
+    versions = {"python": platform.python_version(), "nuvit_hf": __version__} | {
+        x: version(x) for x in _LIBRARIES if find_spec(x)
+    }
     facts = {"given": given.said(), "versions": versions, "hardware": describe_hardware(device, process_count())}
     with ExitStack() as stack:
         held = _claim(folder, identity | {"recipe": recipe.model_dump()}, facts, type(recipe))

@@ -16,7 +16,7 @@ from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.images import Picture
 from nuvit_hf.io.items import FileOptions, FileSet, kind_of_item, separate
 from nuvit_hf.io.kspace.options import refuse_unused
-from nuvit_hf.io.maps import open_mrc, read_map
+from nuvit_hf.io.maps import has_map_name, open_mrc, read_map
 from nuvit_hf.io.particles import holds_particles
 from nuvit_hf.io.scans import holds_scan
 from nuvit_hf.models.devices import Device
@@ -73,7 +73,7 @@ def inspect(
 def _kind_of_file(path: Path) -> str:
     if path.is_dir() and not holds_scan(path):
         raise InputError(f"{path} is a folder with no particle file or DICOM series in it. Name a file.")
-    if path.suffix.lower() not in (".mrc", ".map"):
+    if not has_map_name(path):
         return kind_of_item(path)
     with open_mrc(path) as mrc:
         return "image" if mrc.header.nz == 1 else "map"

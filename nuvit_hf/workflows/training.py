@@ -15,6 +15,7 @@ from nuvit_hf.classify.loading import hub_name, load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe, needs_refit
 from nuvit_hf.classify.report import classification_report
 from nuvit_hf.classify.shortcuts import find_shortcuts
+from nuvit_hf.cryoem.image_checksums import require_same_images
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions
 from nuvit_hf.io.run_records import TRAINED_ON, Record
@@ -79,6 +80,7 @@ def train(
             "start": start and start.fingerprint(),
         }
         with claim(out, identity, given, resolved, chosen) as record:
+            require_same_images((x.source for x in splits.values()), out, record)
             if "results" in record:
                 logger.info("%s already holds this run, finished.", out)
                 return record["results"] if is_main() else {}

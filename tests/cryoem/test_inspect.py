@@ -1,3 +1,4 @@
+import mrcfile
 import numpy as np
 import pytest
 from PIL import Image
@@ -61,6 +62,12 @@ def test_a_mix_up_is_named(project, edit, message):
 )
 def test_real_files(shared_data, name, fact, expected):
     assert expected in inspect(shared_data / "cryoem" / name)[0].facts[fact]
+
+
+def test_a_map_as_emdb_serves_it(truth):
+    with mrcfile.new("emd_1.map.gz", truth(0), compression="gzip") as mrc:
+        mrc.voxel_size = 8
+    assert inspect("emd_1.map.gz")[0].facts["Pixel size"] == "8 Å"
 
 
 def test_an_image_and_its_picture_which_is_never_overwritten():

@@ -19,7 +19,7 @@ from nuvit_hf.cryoem.reconstruction import fitting
 from nuvit_hf.io import InputError, Particles
 from nuvit_hf.io.errors import OutOfMemoryError
 from nuvit_hf.io.files import atomic_path
-from nuvit_hf.workflows import analyze, backproject, inspect, reconstruct, volumes
+from nuvit_hf.workflows import analyze, backproject, inspect, predict, reconstruct, train, volumes
 
 TINY = {
     "model": {"image_size": 16, "hidden_size": 16, "num_hidden_layers": 1, "num_volumes": 2},
@@ -90,6 +90,19 @@ def test_an_interrupted_run_refuses_a_changed_stack_and_resumes_once_it_is_resto
     shutil.copyfile(finished / "stack.mrcs", copied / "stack.mrcs")
     reconstruct(copied, copied / "new", TINY, analysis=False)
     np.testing.assert_array_equal(np.load(copied / "new" / "z.npy"), np.load(finished / "run" / "z.npy"))
+
+
+def test_a_classifier_knows_its_images_too_and_reads_a_list_of_stacks(project):
+    star, recipe = project(count=300), {"model": {"token_kind": "spectral"}, "training": {"epochs": 1}}
+    folder, run = star.parent, star.parent / "run"
+    scores = train(star, run, recipe)
+    (folder / "list.txt").write_text("stack.mrcs\nstack.mrcs\n")
+    mrcfile.write(folder / "stack.mrcs", mrcfile.read(folder / "stack.mrcs"), overwrite=True, voxel_size=8)
+    assert [x["label"] for x in predict(run, folder / "list.txt")] == 2 * [x["label"] for x in predict(run, star)]
+    assert train(star, run, recipe) == scores
+    change_one_pixel(folder)
+    with pytest.raises(InputError, match="image 218 "):
+        train(star, run, recipe)
 
 
 def test_only_a_touched_stack_is_read_again(project, tmp_path, monkeypatch):
