@@ -23,6 +23,7 @@ from nuvit_hf.train.hardware import enough_memory
 from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
 from nuvit_hf.train.processes import is_main, on_main, process_count
 from nuvit_hf.train.recipe import Recipe
+from nuvit_hf.train.rows import even_step
 from nuvit_hf.train.run_folder import CHECKPOINTS
 from nuvit_hf.train.stages import writing_tensors
 
@@ -117,7 +118,9 @@ class _Trainer(Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-def _arguments(recipe: Recipe, steps: int, parts: int, folder: Path, device: torch.device) -> TrainingArguments:
+def _arguments(
+    recipe: Recipe, steps: int, validation_batch: int, folder: Path, device: torch.device
+) -> TrainingArguments:
     logging_steps = max(1, steps // (_CHECKPOINTS_PER_RUN * _LOGS_PER_CHECKPOINT))
     checkpoint_steps = logging_steps * max(1, steps // (_CHECKPOINTS_PER_RUN * logging_steps))
     return _Arguments(
@@ -127,7 +130,7 @@ def _arguments(recipe: Recipe, steps: int, parts: int, folder: Path, device: tor
         per_device_train_batch_size=1,  # an item of `Steps`
         gradient_accumulation_steps=recipe.training.gradient_accumulation_steps,
         train_sampling_strategy="sequential",
-        per_device_eval_batch_size=math.ceil(recipe.training.batch_size / parts),
+        per_device_eval_batch_size=validation_batch,
         seed=recipe.seed,
         max_grad_norm=0.0,
         logging_steps=logging_steps,
@@ -174,6 +177,8 @@ def fit(
     )
     epoch = Steps(train_set, schedule.batch_size, parts, recipe.seed, task.draw, stride)
     steps = math.ceil(schedule.epochs * len(epoch) / parts)
+    # Trainer fills the processes' last turn with repeated examples, which then count in the validation loss.
+    validation_batch = even_step(len(validation_set), math.ceil(schedule.batch_size / parts), process_count())
     optimizer, monitor = make_optimizer(model, schedule), _Monitor(epoch)
     advice = (
         f"Repeat the command with --gradient-accumulation-steps {2 * schedule.gradient_accumulation_steps}, which "
@@ -182,7 +187,7 @@ def fit(
     with patch_environment(accelerate_torch_device=str(device)), _without_bars():
         trainer = _Trainer(
             model,
-            _arguments(recipe, steps, parts, folder, device),
+            _arguments(recipe, steps, validation_batch, folder, device),
             data_collator=keep_batch,
             train_dataset=epoch,
             eval_dataset=validation_set,

@@ -4,7 +4,6 @@
 """
 
 import json
-import math
 import os
 import shutil
 import time
@@ -23,7 +22,7 @@ from tqdm.auto import tqdm
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import atomic_path
 from nuvit_hf.train.processes import add_up, collect, is_main, on_main, process_count, rank
-from nuvit_hf.train.rows import Arrays, Rows
+from nuvit_hf.train.rows import Arrays, Rows, even_step
 
 Tensors = dict[str, torch.Tensor]
 
@@ -75,7 +74,7 @@ def sweep(
     """
     store, parts = _Store(len(rows), folder, totals), process_count()
     done = on_main(store.resume)
-    step = math.ceil(len(rows) / (math.ceil(len(rows) / (step * parts)) * parts))  # the last turn is as full as any
+    step = even_step(len(rows), step, parts)
     chunks = [rows[start : start + step] for start in range(done, len(rows), step)]
     results = iter(work(chunks[rank() :: parts]))
     with tqdm(total=len(rows), initial=done, desc=description, unit="", delay=1, leave=False) as progress:
