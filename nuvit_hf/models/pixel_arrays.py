@@ -13,7 +13,7 @@ DIM_BITS = 14  # a 16-bit picture that needs no more may be a camera's 10-, 12- 
 _ORIENTED_BY = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
 _PHOTOMETRIC, _MIN_IS_WHITE = 262, 0
 _MOST_SATURATED = 0.02  # of an 8-bit slice; windowing leaves about 1%
-_USE_OUR_PIPELINE = "The stock image-classification pipeline {}: use pipeline('nuvit-classification')."
+_USE_OUR_PIPELINE = "transformers' own image loader {}: import nuvit_hf, and give the pipeline a file's path."
 
 Pixels = TypeVar("Pixels", NDArray[Any], torch.Tensor)
 

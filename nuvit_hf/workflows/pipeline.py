@@ -1,11 +1,22 @@
-"""`pipeline("nuvit-classification")`: the stock image-classification pipeline, reading files at their full depth."""
+"""The image-classification pipeline for NUViT's models, which reads files as the commands do."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForImageClassification, BatchFeature
+from transformers.image_utils import load_image
 from transformers.pipelines import PIPELINE_REGISTRY, ImageClassificationPipeline
+
+_URL_OR_BASE64 = re.compile(r"(https?://|data:image/).*|[A-Za-z0-9+/\s]{64,}=*\s*", re.DOTALL)
+
+
+def _is_path(image: Any) -> bool:
+    if isinstance(image, str):
+        return os.path.exists(image) or not _URL_OR_BASE64.fullmatch(image)  # noqa: PTH110  Path fails on long text
+    return isinstance(image, Path)
 
 
 class NUViTClassificationPipeline(ImageClassificationPipeline):
@@ -30,16 +41,18 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
         files = FileSet(options, self.image_processor.reading or {}, self.image_processor.full_turn)
         if isinstance(inputs, list | tuple | str | Path):
             listed = inputs if isinstance(inputs, list | tuple) else [inputs]
-            files.decide([Path(name) for name in listed if isinstance(name, str | Path)])
+            files.decide([Path(name) for name in listed if _is_path(name)])
         return super().__call__(inputs, files=files, **parameters)
 
     def preprocess(self, image: Any, timeout: float | None = None, files: Any = None, **options: Any) -> BatchFeature:
         processor = self.image_processor
-        if isinstance(image, str | Path):
+        if _is_path(image):
             from nuvit_hf.io.items import FileSet
 
             stated: Any = options
             image = (files or FileSet(stated, processor.reading or {}, processor.full_turn)).read(Path(image))
+        elif isinstance(image, str):
+            image = load_image(image, timeout=timeout)
         if (bits := options.get("significant_bits")) is not None:
             processor = processor.with_settings(significant_bits=int(bits))
         if processor.grid != self.model.config.grid:  # another resolution, or a mismatch for it to report
@@ -50,6 +63,18 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
         return BatchFeature({"pixel_values": slices, "slice_counts": torch.tensor([len(slices)])})
 
 
+class _PipelineForModel(ImageClassificationPipeline):
+    """Gives this package's models the pipeline above, and any other model transformers' own.
+
+    That one clips 16-bit files and drops transparency before a processor sees them, so no processor can make up for it.
+    """
+
+    def __new__(cls, **parts: Any) -> Any:
+        is_ours = type(parts.get("image_processor")).__module__.startswith("nuvit_hf.")
+        return (NUViTClassificationPipeline if is_ours else ImageClassificationPipeline)(**parts)
+
+
+PIPELINE_REGISTRY.supported_tasks["image-classification"]["impl"] = _PipelineForModel
 # `register_pipeline` would also mark the class as custom code, and a saved pipeline would then need trust_remote_code.
 PIPELINE_REGISTRY.supported_tasks["nuvit-classification"] = {
     "impl": NUViTClassificationPipeline,

@@ -1,3 +1,4 @@
+import base64
 import json
 import subprocess
 import sys
@@ -5,10 +6,18 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification, pipeline
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModel,
+    AutoModelForImageClassification,
+    ImageClassificationPipeline,
+    pipeline,
+)
 
 
 @pytest.fixture
@@ -40,6 +49,10 @@ def test_a_new_head_on_old_weights(saved):
     assert_close(other.nuvit(images).pooler_output, model.nuvit(images).pooler_output)
 
 
+def stock_pipeline(folder):
+    return pipeline("image-classification", str(folder), pipeline_class=ImageClassificationPipeline)
+
+
 @pytest.mark.parametrize("task", ["image-classification", "nuvit-classification"])
 def test_pipelines_give_the_models_probabilities(saved, task, pictures, tmp_path):
     model, processor, folder = saved(token_kind="wave_packets", num_channels=3)
@@ -48,6 +61,24 @@ def test_pipelines_give_the_models_probabilities(saved, task, pictures, tmp_path
     expected = model(**processor(pictures[:2], return_tensors="pt")).logits.softmax(1).detach()
     scores = [[x["score"] for x in sorted(answer, key=lambda x: x["label"])] for answer in answers]
     np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
+def test_the_usual_pipeline_sees_a_drawing_on_a_clear_ground_and_takes_base64(saved, tmp_path):
+    model, processor, folder = saved(token_kind="wave_packets")
+    ink = np.random.default_rng(0).integers(0, 2, (16, 16), np.uint8) * 255
+    Image.fromarray(np.dstack([np.zeros((16, 16, 3), np.uint8), ink])).save(tmp_path / "clear.png")
+    Image.fromarray(255 - ink).save(tmp_path / "shown.png")
+    expected = model(**processor(255 - ink, return_tensors="pt")).logits.softmax(1).max().item()
+    inputs = [str(tmp_path / "clear.png"), base64.b64encode((tmp_path / "shown.png").read_bytes()).decode()]
+    answers = pipeline("image-classification", str(folder))(inputs)
+    assert [x[0]["score"] for x in answers] == pytest.approx([expected] * 2, abs=1e-6)
+    assert stock_pipeline(folder)(inputs[0])[0]["score"] != pytest.approx(expected, abs=1e-6)
+
+
+def test_other_models_keep_transformers_own_pipeline():
+    vit = transformers.ViTForImageClassification(transformers.ViTConfig(hidden_size=12, num_hidden_layers=1))
+    found = pipeline("image-classification", vit, image_processor=transformers.ViTImageProcessorPil())
+    assert type(found) is ImageClassificationPipeline and len(found(Image.new("RGB", (8, 8)))) == 2
 
 
 def test_our_pipeline_follows_a_processor_with_a_finer_grid(saved, pictures):
@@ -66,7 +97,7 @@ def test_16_bit_files_are_never_clipped_silently(saved, tmp_path):
     expected = model(**processor(array, return_tensors="pt")).logits.softmax(1).max().item()
     assert ours(str(tmp_path / "deep.png"))[0]["score"] == pytest.approx(expected, abs=1e-5)
     with pytest.raises(ValueError, match="clips files to 8 bits"):
-        pipeline("image-classification", str(folder))(str(tmp_path / "deep.png"))
+        stock_pipeline(folder)(str(tmp_path / "deep.png"))
     ours.save_pretrained(tmp_path / "again")
     assert "custom_pipelines" not in json.loads((tmp_path / "again" / "config.json").read_text())
 
@@ -145,7 +176,7 @@ def test_both_pipelines_and_the_processor_turn_a_photo_alike(saved, pictures, tm
 
 def test_the_stock_pipeline_refuses_a_slice_that_it_has_clipped(saved, tmp_path):
     folder, values = saved(value_scale="bright_level")[2], np.random.default_rng(0).random((32, 32))
-    stock, ours = (pipeline(task, str(folder)) for task in ("image-classification", "nuvit-classification"))
+    stock, ours = stock_pipeline(folder), pipeline("image-classification", str(folder))
     for name, array in {"8.png": (values * 255).astype("u1"), "16.png": (values * 400).astype("u2")}.items():
         Image.fromarray(array).save(tmp_path / name)
     Image.fromarray(values.astype("f4")).save(tmp_path / "float.tif")

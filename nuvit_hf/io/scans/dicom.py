@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import check_size
 from nuvit_hf.io.images import IMAGE_SUFFIXES
-from nuvit_hf.io.scans.dicom_frames import Frame, is_dicom, read_header, read_pixels
+from nuvit_hf.io.scans.dicom_frames import Frame, is_dicom, normal_of, read_header, read_pixels
 from nuvit_hf.io.scans.orientation import oriented_scan
 from nuvit_hf.models.mri_data import Scan
 
@@ -108,8 +108,7 @@ def _steps_mm(path: Path, frames: list[Frame]) -> NDArray[np.float64] | None:
 
 
 def _normal(frame: Frame) -> NDArray[np.float64]:
-    normal = np.cross(*np.reshape(frame.directions or (), (2, 3)))
-    return normal / np.linalg.norm(normal)
+    return np.array(normal_of(frame.directions))
 
 
 def _positions(frames: list[Frame]) -> NDArray[np.float64]:

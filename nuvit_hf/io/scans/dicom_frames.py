@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,16 @@ _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _BARE_STARTS = (b"\x08\x00\x00\x00", b"\x08\x00\x05\x00", b"\x08\x00\x08\x00", b"\x02\x00\x00\x00")  # first tags
 _NOT_MAGNITUDE = {"P", "PHASE", "PHASE MAP", "R", "REAL", "I", "IMAGINARY"}
 _GE_NOT_MAGNITUDE = (1, 2, 3)  # in the private tag (0043,102F)
+_LAYOUT = {  # the options of pydicom's decoders, and the elements that give them
+    "rows": "Rows",
+    "columns": "Columns",
+    "samples_per_pixel": "SamplesPerPixel",
+    "photometric_interpretation": "PhotometricInterpretation",
+    "planar_configuration": "PlanarConfiguration",
+    "bits_allocated": "BitsAllocated",
+    "bits_stored": "BitsStored",
+    "pixel_representation": "PixelRepresentation",
+}
 _HEADERS_KEPT = 2**17  # about 200 MB
 _LARGE_VALUE_BYTES = 1024  # larger values are left in the file until they are asked for
 _settings_lock = threading.RLock()  # pydicom's validation mode and Python's warning filters are global
@@ -88,22 +98,26 @@ def read_header(path: Path) -> Header:
 def _parse(path: Path, size: int, version: tuple[int, ...]) -> Header:
     with _using_pydicom(path) as pydicom:
         dataset = pydicom.dcmread(path, force=True, defer_size=_LARGE_VALUE_BYTES)
-        patient = hash(str(name)) if (name := dataset.get("PatientID")) else None
-        if "Rows" not in dataset:
+        patient = hash(str(name)) if (name := _value(dataset, "PatientID")) else None
+        if _value(dataset, "Rows") is None:
             kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
             if kind is None or "Image Storage" in kind.name:
                 raise ValueError("the header is cut short")
             return Header((), patient)
         keyword = next(name for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData") if name in dataset)
         stored = dataset.get_item(keyword, keep_deferred=True)
-        layout = pydicom.pixels.as_pixel_options(
-            dataset, pixel_keyword=keyword, pixel_vr=stored.VR, correct_unused_bits=True
-        )
-        count = layout["number_of_frames"]
+        layout = {option: _value(dataset, name) for option, name in _LAYOUT.items()}
+        count = int(_value(dataset, "NumberOfFrames") or 1)
+        layout |= {
+            "number_of_frames": count,
+            "pixel_keyword": keyword,
+            "pixel_vr": stored.VR,
+            "correct_unused_bits": True,
+        }
         check_size(path, (count, layout["rows"], layout["columns"]))
         if count > size:
             raise ValueError("the file is too short for its frames")
-        syntax = dataset.file_meta.get("TransferSyntaxUID") or (
+        syntax = _value(dataset.file_meta, "TransferSyntaxUID") or (
             pydicom.uid.ExplicitVRLittleEndian if stored.is_little_endian else pydicom.uid.ExplicitVRBigEndian
         )
         frames = tuple(_frame(path, dataset, index, count) for index in range(count))
@@ -146,14 +160,44 @@ def _using_pydicom(path: Path) -> Iterator[Any]:
         ) from None
 
 
+def _value(dataset: Any, keyword: str) -> Any:
+    """Return an element's value, or None. The slices of a series repeat most of theirs, and each is converted once."""
+    element = dataset.get_item(_tag(keyword))
+    if element is None:
+        return None
+    return _converted(element._replace(value_tell=0)) if element.is_raw else element.value
+
+
+@cache
+def _tag(keyword: str) -> Any:
+    from pydicom.tag import Tag
+
+    return Tag(keyword)
+
+
+@lru_cache(256)
+def _converted(element: Any) -> Any:
+    from pydicom.dataelem import convert_raw_data_element
+
+    return convert_raw_data_element(element).value
+
+
+@lru_cache(256)
+def normal_of(directions: tuple[float, ...]) -> tuple[float, ...] | None:
+    """Return the unit normal of a frame's `directions`, or None if they span no plane."""
+    normal = np.cross(directions[:3], directions[3:])
+    return tuple(normal / np.linalg.norm(normal)) if normal.any() else None
+
+
 def _frame(path: Path, dataset: Any, index: int, count: int) -> Frame:
-    own = dataset.get("PerFrameFunctionalGroupsSequence")
-    groups = [*([own[index]] if own else []), *dataset.get("SharedFunctionalGroupsSequence", [])]
+    value = partial(_value, dataset)
+    own = value("PerFrameFunctionalGroupsSequence")
+    groups = [*([own[index]] if own else []), *(value("SharedFunctionalGroupsSequence") or [])]
 
     def find(sequence: str, name: str) -> Any:
         """Look in the frame's own group, then in the shared one, then where single-frame files keep the value."""
         places = [*(item for group in groups for item in group.get(sequence, [])), dataset]
-        return next((value for place in places if (value := place.get(name)) not in (None, "")), None)
+        return next((found for place in places if (found := _value(place, name)) not in (None, "")), None)
 
     def numbers(sequence: str, name: str, length: int) -> tuple[float, ...] | None:
         values = np.array(find(sequence, name) or [], dtype=float)
@@ -162,24 +206,25 @@ def _frame(path: Path, dataset: Any, index: int, count: int) -> Frame:
     directions = numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
     pixel_spacing = numbers("PixelMeasuresSequence", "PixelSpacing", 2)
     step = find("PixelMeasuresSequence", "SpacingBetweenSlices") or find("PixelMeasuresSequence", "SliceThickness")
-    kinds = {*np.atleast_1d(dataset.get("ImageType") or []), find("MRImageFrameTypeSequence", "ComplexImageComponent")}
-    is_ge = str(dataset.get("Manufacturer")).startswith("GE") and (0x0043, 0x102F) in dataset
+    kinds = {*np.atleast_1d(value("ImageType") or []), find("MRImageFrameTypeSequence", "ComplexImageComponent")}
+    is_ge = str(value("Manufacturer")).startswith("GE") and (0x0043, 0x102F) in dataset
+    colours = value("PhotometricInterpretation")
     return Frame(
         file=path,
         index=index,
-        series=hash(dataset.get("SeriesInstanceUID")),
-        instance=hash(dataset.get("SOPInstanceUID") or path),
-        number=int(dataset.get("InstanceNumber") or 0),
-        shape=(dataset.Rows, dataset.Columns),
+        series=hash(value("SeriesInstanceUID")),
+        instance=hash(value("SOPInstanceUID") or path),
+        number=int(value("InstanceNumber") or 0),
+        shape=(value("Rows"), value("Columns")),
         position=numbers("PlanePositionSequence", "ImagePositionPatient", 3) if own or count == 1 else None,
-        directions=directions if directions and np.cross(directions[:3], directions[3:]).any() else None,
+        directions=directions if directions and normal_of(directions) else None,
         spacing=(abs(float(step or 1)), *pixel_spacing) if pixel_spacing and min(pixel_spacing) > 0 else None,
-        echo_ms=float(find("MREchoSequence", "EffectiveEchoTime") or dataset.get("EchoTime") or 0),
+        echo_ms=float(find("MREchoSequence", "EffectiveEchoTime") or value("EchoTime") or 0),
         slope=float(find("PixelValueTransformationSequence", "RescaleSlope") or 1),
         intercept=float(find("PixelValueTransformationSequence", "RescaleIntercept") or 0),
-        is_inverted=dataset.PhotometricInterpretation == "MONOCHROME1",
+        is_inverted=colours == "MONOCHROME1",
         is_secondary=bool(kinds & {"LOCALIZER", *_NOT_MAGNITUDE})
-        or not dataset.PhotometricInterpretation.startswith("MONOCHROME")
+        or not colours.startswith("MONOCHROME")
         or (is_ge and dataset[0x0043, 0x102F].value in _GE_NOT_MAGNITUDE),
         is_mosaic="MOSAIC" in kinds,
     )
