@@ -52,7 +52,8 @@ class Acquisition(BaseModel):
         measured = self._columns(size, rng) if trajectory is None else np.ones(1, bool)
         shape = (slices, self.coils, *((size, size) if trajectory is None else trajectory.shape[:2]))
         noise = rng.standard_normal((*shape, 2), np.float32).view(np.complex64)[..., 0]
-        return Exam(maps, measured, noise * (self.noise * size / math.sqrt(2)))
+        noise *= self.noise * size / math.sqrt(2)
+        return Exam(maps, measured, noise)
 
     def measure(self, images: NDArray[np.floating], rng: np.random.Generator) -> NDArray[np.complex64]:
         """Measure the `(S, size, size)` slices of one scan.
@@ -71,7 +72,10 @@ class Acquisition(BaseModel):
                 import finufft
             ky, kx = np.ascontiguousarray(trajectory.reshape(-1, 2).T)
             values = finufft.nufft2d2(ky, kx, coil_images.reshape(-1, size, size), eps=1e-4, nthreads=1)
-        return (values.reshape(exam.noise.shape) + exam.noise * float(images.max())) * exam.measured
+        kspace = exam.noise * float(images.max())
+        kspace += values.reshape(kspace.shape)
+        kspace *= exam.measured
+        return kspace
 
     def _columns(self, size: int, rng: np.random.Generator) -> NDArray[np.bool_]:
         count = math.ceil(size / self.acceleration)
