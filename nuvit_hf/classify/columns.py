@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import pandas as pd
+
 from nuvit_hf.io.errors import InputError, abbreviate
+from nuvit_hf.train.splits import split_named
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category", "diagnosis", "grade")
 FOLD_COLUMN = "fold"
@@ -63,3 +66,13 @@ class ColumnChoice(NamedTuple):
         if self.group and group is None:
             raise InputError(f"{origin} has no column {self.group}. {listing} Name one of them with --group-by.")
         return label, None if group == label else group
+
+
+def split_column(table: pd.DataFrame) -> str | None:
+    """Return the column with a usual name for the splits or, failing that, one that holds only their names."""
+
+    def holds_splits(name: str) -> bool:
+        splits = [split_named(str(value)) for value in table[name].drop_duplicates()[:4]]
+        return "train" in splits and None not in splits and len(set(splits)) == len(splits) > 1
+
+    return first_column(table.columns, SPLIT_COLUMNS) or next(filter(holds_splits, table.columns), None)

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nuvit_hf.classify.columns import LABEL_COLUMNS, PERSON_COLUMNS, SPLIT_COLUMNS, ColumnChoice, first_column
+from nuvit_hf.classify.columns import (
+    LABEL_COLUMNS,
+    PERSON_COLUMNS,
+    ColumnChoice,
+    first_column,
+    split_column,
+)
 from nuvit_hf.classify.groups import with_found_groups
 from nuvit_hf.classify.sources import Entry, FileSource
 from nuvit_hf.classify.subjects import find_subjects, subjects_origin
@@ -46,14 +52,15 @@ def table_entries(table: pd.DataFrame, origin: Path, options: KSpaceOptions) -> 
 def _filled(cells: pd.Series, origin: Path) -> pd.Series:
     """Return a column with each value in its commonest spelling, whatever its letter case or decimal mark."""
     if (blank := cells.str.fullmatch(f"(?:{_BLANKS})", case=False) | ((cells == "-") & ~(cells == "+").any())).any():
-        raise InputError(f"{origin}, row {blank.idxmax()}: {cells.name} is blank. Fill it in, or drop the row.")
+        shown = f" ({cell})" if (cell := cells[blank].iloc[0]) else ""
+        raise InputError(f"{origin}, row {blank.idxmax()}: {cells.name} is blank{shown}. Fill it in, or drop the row.")
     values = cells.str.normalize("NFKC").str.split().str.join(" ").map(label_spelling)
     spellings = {name.casefold(): name for name, _ in reversed(Counter(values).most_common())}
     return values.str.casefold().map(spellings)
 
 
 def _split_of_rows(table: pd.DataFrame, origin: Path) -> pd.Series:
-    if (column := first_column(table.columns, SPLIT_COLUMNS)) is None:
+    if (column := split_column(table)) is None:
         return pd.Series("train", table.index, name="split")
     splits = _filled(table[column], origin).map(split_named)
     if splits.isna().any():
@@ -93,7 +100,7 @@ def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, op
     found = {name: examples.select((splits == name).to_numpy()) for name in splits.unique()}
     if columns.names_groups(table.columns):
         return found
-    known = [PATH_COLUMNS, SPLIT_COLUMNS, [label_column], *([name] for name in KSpaceOptions.__annotations__)]
+    known = [PATH_COLUMNS, [split_column(table)], [label_column], *([name] for name in KSpaceOptions.__annotations__)]
     others = table.drop(columns=list({first_column(table.columns, names) for names in known} - {None}))
     return with_found_groups(found, {name: others[splits == name] for name in found})
 

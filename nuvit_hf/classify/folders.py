@@ -27,6 +27,7 @@ from nuvit_hf.train.splits import Splits, refuse_splits_as_classes, split_named
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _PICTURE_SUFFIXES = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != ".npy")
 _PICTURES_PER_COMPANION = 4
+_PART_OF_A_SET = re.compile(r"(?i)(fold|split|part|batch|shard|chunk)[ _-]?\d+")
 KINDS_OF_ITEM = f"images ({' '.join(IMAGE_SUFFIXES)}), scans or k-space"
 
 logger = logging.getLogger(__name__)
@@ -107,8 +108,43 @@ def _is_for_runs(folder: Path, out: Path | None) -> bool:
     return bool(out and out.resolve().is_relative_to(folder.resolve())) or any(folder.rglob(RUN_RECORD))
 
 
-def _read_classes(folder: Path, allow_empty: bool, options: KSpaceOptions, out: Path | None) -> Examples | None:
-    found = {path: kinds_of_items(path, options) for path in subfolders(folder)}
+def _unwrapped(folder: Path) -> Path:
+    """Go down through the lone folders that unpacking leaves: one named as its parent is, or one that holds splits."""
+    while len(inner := subfolders(folder)) == 1 and (below := subfolders(inner[0])):
+        if inner[0].name != folder.resolve().name and not any(split_named(x.name) and subfolders(x) for x in below):
+            break
+        folder = inner[0]
+    return folder
+
+
+def _shared_subfolders(folder: Path) -> list[str]:
+    """Return the names of the subfolders, if each of the folders in this one has the same two or more."""
+    inside = {
+        tuple(path.name for path in subfolders(child)) for child in subfolders(folder) if not _is_for_runs(child, None)
+    }
+    return list(min(inside)) if len(inside) == 1 and len(min(inside)) > 1 else []
+
+
+def _check_class_level(folder: Path) -> None:
+    """Speak up if the classes seem to lie one level further down."""
+    names = [path.name for path in subfolders(folder)]
+    if len(names) < 2 or not (shared := _shared_subfolders(folder)):
+        return
+    found = f"In {folder}, {abbreviate(names, 3)} each hold the folders {abbreviate(shared, 3)}"
+    if all(_PART_OF_A_SET.fullmatch(name) for name in names):
+        raise InputError(
+            f"{found}, and look like parts of a set, not classes. List the files in a table with path, label and fold."
+        )
+    logger.warning("Warning: %s. The outer folders are taken for the classes.", found)
+
+
+def _read_classes(
+    folder: Path, allow_empty: bool, options: KSpaceOptions, out: Path | None, inner: str = ""
+) -> Examples | None:
+    """Read a folder for each class or, with `inner`, the subfolder of that name in each."""
+    if not inner:
+        _check_class_level(folder)
+    found = {path: kinds_of_items(path / inner, options) for path in subfolders(folder)}
     unwanted = companion_kinds(kind for items in found.values() for kind in items.values())
     if all(set(items.values()) - unwanted - {"image"} for items in found.values() if items):
         unwanted.add("image")  # where every class has MRI data, pictures are its previews
@@ -143,7 +179,8 @@ def _with_subjects(splits: Splits) -> Splits:
 
 
 def read_class_folders(folder: Path, is_ungrouped: bool, options: KSpaceOptions, out: Path | None = None) -> Splits:
-    """Read `folder/CLASS/...` or `folder/SPLIT/CLASS/...`. A test folder without classes is left out."""
+    """Read `CLASS/...`, `SPLIT/CLASS/...` or `CLASS/SPLIT/...`. A test folder without classes is left out."""
+    folder = _unwrapped(folder)
     named = [(split, path) for path in subfolders(folder) if (split := split_named(path.name))]
     # Without folders below them, names such as "train" and "test_tube" are classes.
     folders = {split: path for split, path in named if subfolders(path)}
@@ -152,8 +189,13 @@ def read_class_folders(folder: Path, is_ungrouped: bool, options: KSpaceOptions,
             raise InputError(f"{folders[split]} and {path} both look like the {split} split. Merge or rename them.")
     if folders and (others := [path.name for path in subfolders(folder) if path not in folders.values()]):
         logger.warning("Leaving out the folders that are no labelled split: %s", abbreviate(others))
-    folders = folders or {"train": folder}
-    splits = {split: _read_classes(path, split != "train", options, out) for split, path in folders.items()}
+    shared = [] if folders else _shared_subfolders(folder)
+    inner = {split: name for name in shared if (split := split_named(name))}
+    if "train" in inner and len(inner) == len(shared):
+        splits = {split: _read_classes(folder, split != "train", options, out, name) for split, name in inner.items()}
+    else:
+        folders = {split: _unwrapped(path) for split, path in folders.items()} or {"train": folder}
+        splits = {split: _read_classes(path, split != "train", options, out) for split, path in folders.items()}
     if not any(splits.values()):
         raise InputError(
             f"{folder} holds no parquet files and no class folders. Put each class's images in a folder named after "

@@ -13,6 +13,7 @@ from nuvit_hf.train.splits import Splits, joined_groups
 
 Codes = NDArray[np.int64]  # `(N,)` numbers that are equal where a column's values are
 _LEAST_AGREEMENT = 0.8  # as a kappa. It is below 1 because a few patients change their diagnosis
+_WEAK_AGREEMENT, _FEWEST_FOR_WEAK = 0.5, 10  # enough to group by, though not to stop a run, among this many values
 _LUCK, _LUCK_TO_REFUSE = 0.1, 1e-3  # the highest chance of a coincidence at which to group, and to stop a run
 _MOST_OF_A_CLASS, _RESTATED_SHARE = 0.8, 0.2
 _VALUES_PER_CLASS = 3  # with fewer, a column is more likely one of scanners or sites than of patients
@@ -26,6 +27,13 @@ def _codes(cells: pd.Series) -> Codes:
     text = pd.Series(values).astype(str).str.normalize("NFKC").str.strip().str.casefold()
     codes = np.append(pd.factorize(text.mask(text.isin(["", "na", "n/a", "nan", "null", "?", "-"])))[0], -1)[codes]
     return np.where(codes < 0, len(values) + np.arange(len(codes)), codes)
+
+
+def _filled_down(cells: pd.Series) -> pd.Series | None:
+    """Fill in a column that names each patient only in their first row, as merged cells do. Others give None."""
+    named = cells.mask(cells == "")
+    is_sparse = _FEWEST_FOR_WEAK <= named.nunique() == named.count() <= len(named) * 2 / 3
+    return named.ffill() if is_sparse and named.notna().iloc[0] else None
 
 
 def _spans(groups: NDArray[Any], parts: NDArray[Any]) -> bool:
@@ -45,8 +53,9 @@ def _luck(codes: Codes, labels: Codes) -> float:
         return 1.0
     counts, sizes, shares = counts[sizes > 1], sizes[sizes > 1], class_size[sizes > 1] / len(labels)
     agreement, chance = (np.average(x, weights=counts) for x in ((counts - 1) / (sizes - 1), shares))
-    if agreement - chance < _LEAST_AGREEMENT * (1 - chance):
-        return 1.0
+    if (kappa := (agreement - chance) / max(1 - chance, 1e-9)) < _LEAST_AGREEMENT:
+        has_many = (np.bincount(codes) > 1).sum() >= max(_FEWEST_FOR_WEAK, _VALUES_PER_CLASS * len(class_sizes))
+        return _LUCK if kappa >= _WEAK_AGREEMENT and has_many else 1.0
     return float(np.exp((counts - 1) @ np.log(shares)))
 
 
@@ -55,6 +64,8 @@ def _join_columns(
 ) -> tuple[NDArray[Any] | None, list[str]]:
     """Join the groups by each column whose repeated values keep one label. Return them, and the columns that did."""
     has_subjects, used = first_column(cells.columns, PERSON_COLUMNS) is not None, []
+    filled = {name: x for name in cells.columns if (x := _filled_down(cells[name])) is not None}
+    cells = cells.assign(**filled)
     columns = {name: _codes(cells[name]) for name in cells.columns if not is_named_as_label(name)}
     # The finest first and, of equals, one that is named as an identifier.
     for name in sorted(columns, key=lambda x: (-len(np.unique(columns[x])), "id" not in x.lower(), x.lower())):
@@ -69,7 +80,7 @@ def _join_columns(
         is_coarse = count < _VALUES_PER_CLASS * (labels.max() + 1)
         if count == before or _luck(pd.factorize(joined)[0], labels) == 1:
             continue
-        is_doubtful = is_coarse or has_subjects or luck > _LUCK_TO_REFUSE
+        is_doubtful = is_coarse or has_subjects or name in filled or luck > _LUCK_TO_REFUSE
         if (is_coarse and before < len(labels)) or (is_doubtful and (_spans(codes, splits) or _spans(codes, folds))):
             if luck < _LUCK_TO_REFUSE:
                 logger.warning("Warning: %s predicts the class, and a model may learn it in place of the class.", name)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from nuvit_hf.classify.columns import LABEL_COLUMNS, SPLIT_COLUMNS, ColumnChoice, first_column
+from nuvit_hf.classify.columns import LABEL_COLUMNS, SPLIT_COLUMNS, ColumnChoice, first_column, split_column
 from nuvit_hf.classify.file_tables import labelled_rows, table_entries
 from nuvit_hf.classify.hub import files_by_split, image_column, labelled_splits, loading_table
 from nuvit_hf.io.errors import InputError
@@ -45,8 +45,9 @@ def _typed_table(path: Path, labels: list[str | None]) -> datasets.Dataset | Non
     table, splits = labelled_rows(table, path, label)
     entries = table_entries(table[[names]].set_axis(PATH_COLUMNS[:1], axis=1), path, {})
     cells = table.drop(columns=names).to_dict("list")
-    if column := first_column(table.columns, SPLIT_COLUMNS):
-        cells[column] = splits.tolist()
+    if column := split_column(table):
+        del cells[column]
+        cells[SPLIT_COLUMNS[0]] = splits.tolist()
     return datasets.Dataset.from_dict(cells | {"image": [{"bytes": None, "path": str(x.path)} for x in entries]})
 
 

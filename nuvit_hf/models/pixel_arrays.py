@@ -73,8 +73,9 @@ def flattened(pixels: Pixels) -> Pixels:
         white = 1 if colours.max() <= _OVERSHOOT else 255
     if kind == "c" or not 0 <= lowest <= highest <= white:
         raise ValueError(
-            f"The last of this image's {pixels.shape[2]} channels is no alpha channel, and the model takes another "
-            "number. Give a gray or RGB image; real and imaginary parts belong in one complex array."
+            f"The last of this image's {pixels.shape[2]} channels is no alpha channel. "
+            "Give a gray or RGB image, or a model with that many channels. "
+            "Real and imaginary parts belong in one complex array."
         )
     opacity = alpha.astype(np.float32) / np.float32(1 if kind == "f" and highest <= 1 else white)
     ink = (white - colours.astype(np.float32)) * opacity

@@ -37,7 +37,8 @@ def conform(images: torch.Tensor, num_channels: int, image_size: int, resampling
         )
     images, channels = images.float(), images.shape[1]
     if (channels, num_channels) == (3, 1):
-        images = (images * constant(images.device, images.dtype, *_LUMA)[:, None, None]).sum(1, keepdim=True)
+        green = images[:, 1:2]  # starting from one channel keeps a gray picture in RGB exactly as it is
+        images = green + ((images - green) * constant(images.device, images.dtype, *_LUMA)[:, None, None]).sum(1, True)
     elif channels not in (1, num_channels):
         raise ValueError(f"The image has {channels} channels, but the model takes {num_channels}, or a gray image.")
     if resampling == "fourier":

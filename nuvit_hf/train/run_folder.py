@@ -68,6 +68,8 @@ def refuse_foreign(folder: Path) -> None:
 def _first_difference(old: Any, new: Any, path: str = "") -> str | None:
     if isinstance(old, dict) and isinstance(new, dict):
         return next(filter(None, (_first_difference(old.get(k), new.get(k), f"{path}.{k}") for k in old | new)), None)
+    if old != new and path.endswith(".fingerprint"):
+        return f"the files, labels or groups have changed ({path.lstrip('.')})"
     return None if old == new else f"{path.lstrip('.')} was {old} and is now {new}"
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.io.files import read_text
 
 SettingsSource = str | Path | Mapping[str, Any] | None
@@ -43,9 +43,10 @@ def read_settings(source: SettingsSource, kind: type[Kind], name: str) -> Kind:
         try:
             settings = YAML(typ="safe", pure=True).load(read_text(Path(source)))  # PyYAML allows a repeated key
         except (OSError, YAMLError) as error:
+            place = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
             raise InputError(
-                f"{origin} cannot be read as YAML ({' '.join(str(error).partition('To suppress')[0].split())}). "
-                "Correct it."
+                f"{origin}{place} cannot be read as YAML ({getattr(error, 'problem', None) or first_line(error)}). "
+                "Indent with spaces, and give each key once."
             ) from error
     if not isinstance(settings, Mapping | None):
         raise InputError(f"{origin} must hold 'key: value' lines, under {', '.join(kind.model_fields)}.")
@@ -61,6 +62,8 @@ def read_settings(source: SettingsSource, kind: type[Kind], name: str) -> Kind:
                 annotation = owner.model_fields[section].annotation
                 owner = (*get_args(annotation), annotation)[0]  # the first of an optional section's types
             where, problem = sections, unknown_key(key, owner.model_fields)
+        elif first["type"] == "model_type":
+            where, problem = [*sections, key], "this needs indented 'key: value' lines, with a space after each colon."
         else:
             where, problem = [*sections, key], first["msg"].removeprefix("Value error, ")
         raise InputError(f"{', '.join([origin, *where])}: {problem}") from error

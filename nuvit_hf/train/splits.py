@@ -23,8 +23,9 @@ _ENOUGH_FOR_VALIDATION = 2500  # scores it to within a point
 
 
 def split_named(name: str) -> str | None:
-    """Return "train", "validation" or "test" for a name or path with a word for one, such as seg_test; else None."""
-    return next(filter(None, (_SPLIT_NAMES.get(word) for word in reversed(re.findall("[a-z]+", name.lower())))), None)
+    """Return "train", "validation" or "test" for a name or path with a word for one, such as seg_test or TestSet."""
+    words = (word.lower().removesuffix("set") for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    return next(filter(None, map(_SPLIT_NAMES.get, reversed(list(words)))), None)
 
 
 def refuse_splits_as_classes(classes: Collection[str], origin: object) -> None:
@@ -84,7 +85,10 @@ def training_splits(splits: Splits, data: str, fraction: float | None, seed: int
     classes = tuple(train.classes[label] for label in np.unique(train.labels))
     if not 2 <= len(classes) <= MAX_CLASSES:
         found = f"only the class {classes[0]!r}" if len(classes) == 1 else f"{len(classes):,} classes"
-        raise InputError(f"{data} has {found}, but training needs 2 to {MAX_CLASSES:,}. Check the labels.")
+        raise InputError(
+            f"{data} has {found}, but training needs 2 to {MAX_CLASSES:,}. Check the labels, and give "
+            "the folder that directly holds the classes."
+        )
     splits = {name: examples.relabel(classes, "the training split") for name, examples in splits.items()}
     for (name, examples), (other_name, other) in combinations(splits.items(), 2):
         if examples.groups is None or other.groups is None:

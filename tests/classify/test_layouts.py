@@ -204,3 +204,34 @@ def test_options_for_files_are_obeyed_or_refused_in_any_layout(tmp_path):
             load_splits(data, ColumnChoice("rlnOpticsGroup" if data == star else None), **option)
     with pytest.raises(InputError, match="has no use for --significant-bits"):
         load_unlabelled([star], significant_bits=12)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["{Split}Set/{name}", "{split}set/{name}", "{name}/{split}", "a_{split}/a_{split}/{name}", "all/{split}/{name}"],
+)
+def test_splits_are_found_however_their_folders_lie(tmp_path, pattern):
+    for split, count in ("train", 3), ("test", 1):
+        for name in "cat", "dog":
+            write_images(tmp_path / pattern.format(split=split, Split=split.title(), name=name), "x" * count)
+    found = load_splits(tmp_path, ColumnChoice())
+    assert {split: (len(x), x.classes) for split, x in found.items()} == {
+        "train": (6, ("cat", "dog")),
+        "test": (2, ("cat", "dog")),
+    }
+
+
+@pytest.mark.parametrize("folders", ["trainA trainB testA testB", "fold1/cat fold1/dog fold2/cat fold2/dog"])
+def test_parts_of_a_set_are_not_classes(tmp_path, folders):
+    for folder in folders.split():
+        write_images(tmp_path / folder, "xx")
+    with pytest.raises(InputError, match="not classes"):
+        load_splits(tmp_path, ColumnChoice())
+
+
+def test_a_column_of_splits_is_known_by_its_values(tmp_path):
+    write_images(tmp_path, "ababab").assign(Set=["Train"] * 4 + ["Test"] * 2).to_csv(tmp_path / "t.csv", index=False)
+    assert {name: len(x) for name, x in load_splits(tmp_path / "t.csv", ColumnChoice()).items()} == {
+        "train": 4,
+        "test": 2,
+    }

@@ -167,3 +167,17 @@ def test_a_shortcut_is_named_wherever_the_score_is(tmp_path, capsys):
         (tmp_path / "shared/README.md").read_text(),
     ):
         assert "image size alone predicts the class (balanced accuracy 100%)" in text
+
+
+def test_patients_in_merged_cells_or_who_often_change_class_stay_together(split):
+    grouped_by, held = split(PTID=[f"p{x}" if row % 4 == 0 else None for row, x in enumerate(PATIENTS)])
+    assert grouped_by == ("PTID",) and is_whole(PATIENTS, held)
+    grouped_by, held = split(np.where((PATIENTS < 6) & (ROWS % 2 == 0), 1 - LABELS, LABELS), PTID=PATIENTS)
+    assert grouped_by == ("PTID",) and is_whole(PATIENTS, held)
+
+
+def test_a_gray_picture_saved_again_in_colour_is_a_copy(trained, tmp_path):
+    data = shutil.copytree(trained[1], tmp_path / "data")
+    for path in (data / "Train" / "down").iterdir():
+        Image.open(path).convert("RGB").save(data / "test" / "down" / f"{path.stem}-rgb.png")
+    assert evaluate(trained[0], data).items() >= {"count": 10, "left_out": 12}.items()

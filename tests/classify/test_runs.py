@@ -63,7 +63,7 @@ def test_nothing_that_exists_is_overwritten(trained, quick, classes, tmp_path):
     run, data, results = trained
     before = contents(run.parent)
     assert train(data, run, quick) == results
-    with pytest.raises(InputError, match="different run: .* was"):
+    with pytest.raises(InputError, match="different run: (.* was|the files)"):
         train(data, run, quick, seed=1)
     with pytest.raises(InputError, match="different run: data"):
         train(classes(tmp_path / "other"), run, quick)

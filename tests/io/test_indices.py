@@ -24,10 +24,12 @@ MASK = np.isin(np.arange(2000), ROWS)
         '# chosen\nCluster 2 of 10;;\n"index";;\n"0";;\n;;\n3;; # the best\n1200;;\n',
         'index,note\n0,"7, or so"\n3,\n1200,good\n',
         "0.000000000000000000e+00\n3.0\n1.2e+03\n",
+        '"","x"\n"1",0\n"2",3\n"3",1200\n',
+        "[np.int64(0), np.int64(3), np.int64(1200)]",
         "\n".join(map(str, MASK)),
         "\n".join(map(str, MASK.astype(int))),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 def test_text_as_people_write_it(tmp_path, text, encoding):

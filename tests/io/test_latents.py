@@ -36,6 +36,7 @@ def test_latents_as_people_save_them(tmp_path_factory, shape, spelling, top, enc
         ("1 x\n", "'x'"),
         ("n/a,0.5\n1,2\n", "n/a"),
         ("0,1\n0.5,2\n", "heading"),
+        ("0 1\n0.5 2\n", "heading"),
         ("#REF!,0.5\n1,2\n", "REF"),
         ("nan 1\n", "row 1"),
         ("", "shape"),

@@ -55,7 +55,7 @@ def test_measurements_keep_their_range(dtype):
     [
         (np.full((6, 6), np.nan), {}, "NaN"),
         (np.zeros((5, 6, 6)), {}, "not one image"),
-        (np.zeros((6, 6), np.uint8), {"value_scale": "as_stored"}, "nuvit-classification"),
+        (np.zeros((6, 6), np.uint8), {"value_scale": "as_stored"}, "clips files to 8 bits"),
         (np.full((6, 6), 4000.0), {"value_scale": "8_bit"}, "takes 8-bit pictures"),
         (np.zeros((6, 6, 3)), {"num_channels": 2}, "has 3 channels"),
     ],

@@ -57,7 +57,7 @@ def read_bare_stacks(path: Path, data_dir: Path | None, poses: Path | None, ctf:
 
 
 def _listed_stacks(path: Path) -> list[str]:
-    names = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    names = [line.strip().replace("\\", "/") for line in read_text(path).splitlines() if line.strip()]
     if wrong := next((name for name in names if not name.lower().endswith(STACK_SUFFIXES)), None):
         raise InputError(f"{path} lists '{wrong[:80]}', which is no stack. Name an .mrcs or .mrc file on each line.")
     return names
