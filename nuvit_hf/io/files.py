@@ -39,7 +39,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
 
 def read_text(path: Path) -> str:
     """Return a text file as editors and spreadsheets save it."""
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    readings = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1)
+    text = min(readings, key=lambda x: x.encoding != "utf_8", default=None)  # `best` can garble short, valid UTF-8
     if text is None:
         raise InputError(f"{path} is not text in a known encoding. Save it as CSV UTF-8, or as plain text.")
     return str(text)

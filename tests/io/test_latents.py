@@ -61,3 +61,8 @@ def test_what_cryodrgn_and_pandas_write(tmp_path):
     pd.DataFrame(latents, columns=["z1", "z2", "z3"]).to_excel(tmp_path / "z.xlsx")
     for name in "z.pkl", "z.csv", "z.xlsx":
         np.testing.assert_allclose(read_latents(tmp_path / name, 3), latents, atol=1e-6)
+
+
+def test_a_typeset_minus_sign_in_a_short_file(tmp_path):
+    (tmp_path / "z.csv").write_text("z1,z2\n0.5,1.25\n−1.5,2.5\n3.25,0.75\n", "utf-8")
+    assert read_latents(tmp_path / "z.csv", 2)[1, 0] == -1.5
