@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from nuvit_hf.classify.columns import LABEL_COLUMNS, ColumnChoice
+from nuvit_hf.classify.columns import LABEL_COLUMNS, ColumnChoice, split_column
 from nuvit_hf.classify.groups import with_found_groups
 from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.io.errors import InputError, abbreviate, first_line
@@ -197,6 +197,8 @@ def read_archives(root: Path, files: list[Path], columns: ColumnChoice) -> Split
 def labelled_splits(parts: dict[str, list[datasets.Dataset]], data: str, columns: ColumnChoice) -> Splits:
     """Join each split's tables, less those whose labels are withheld."""
     splits, others = {}, {}
+    if list(parts) == ["train"] and len(parts["train"]) == 1:
+        parts = _by_split_column(parts["train"][0], data, columns) or parts
     for split, tables in parts.items():
         origin = f"{data} ({split})"
         if len(tables) > 1:
@@ -210,6 +212,14 @@ def labelled_splits(parts: dict[str, list[datasets.Dataset]], data: str, columns
     if any(columns.names_groups(cells.columns) for cells in others.values()):
         return splits
     return with_found_groups(splits, others)
+
+
+def _by_split_column(table: datasets.Dataset, data: str, columns: ColumnChoice) -> dict[str, list[datasets.Dataset]]:
+    """Divide a table by a column that names each row's split. Without one, return nothing."""
+    cells = _other_cells(table, data, columns)
+    if (column := split_column(cells)) is None or (names := cells[column].astype(str).map(split_named)).isna().any():
+        return {}
+    return {name: [table.remove_columns(column).select(np.flatnonzero(names == name))] for name in names.unique()}
 
 
 def image_column(table: datasets.Dataset, origin: str) -> str:

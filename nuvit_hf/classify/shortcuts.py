@@ -1,5 +1,6 @@
 """Whether the files' size or bit depth gives their class away, so that a score says little about their contents."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,13 @@ _LEAST_GAIN = 0.5  # of the way from chance to a perfect score
 _LEAST_RECALL = 0.9  # at which one class is given away, whatever the others do
 
 
-def _size_and_depth(item: Any) -> tuple[tuple[int, ...], str]:
-    """Return an item's three sides as stored, and its type of pixel."""
+def _size_and_depth(item: Any) -> tuple[tuple[int, ...], str, int]:
+    """Return an item's three sides as stored, its type of pixel, and its number of channels."""
     if isinstance(item, Scan | KSpace):
         shape = item.voxels.shape if isinstance(item, Scan) else (len(item.values), *item.values.shape[2:], 1)
-        return shape[:3], type(item).__name__
+        return shape[:3], type(item).__name__, 1
     pixels = as_array(item)
-    return (*pixels.shape[:2], 1), f"{pixels.dtype.name} {pixels.shape[2:]}"
+    return (*pixels.shape[:2], 1), pixels.dtype.name, math.prod(pixels.shape[2:])
 
 
 def _sample(labels: NDArray[np.int64], count: int) -> Rows:
@@ -54,16 +55,19 @@ def _telling_accuracy(distances: NDArray[Any], labels: NDArray[np.int64], groups
 
 
 def find_shortcuts(examples: Examples, complex_images: bool) -> dict[str, float]:
-    """Return the balanced accuracy that "image size" or "bit depth" alone reaches on a sample, where it is high."""
+    """Return the balanced accuracy that size, bit depth or channels alone reach on a sample, where it is high."""
     source = examples.source
     if not isinstance(source, ImageSource):
         return {}
     sample = examples.select(_sample(examples.labels, min(_MOST_EXAMPLES, source.sample_size)))
-    sizes, depths = map(np.array, zip(*source.map_items(_size_and_depth, sample.rows, complex_images), strict=True))
+    sizes, depths, channels = map(
+        np.array, zip(*source.map_items(_size_and_depth, sample.rows, complex_images), strict=True)
+    )
     groups = sample.rows if sample.groups is None or len(np.unique(sample.groups)) < 2 else sample.groups
     distances = {
         "image size": np.abs(np.log(sizes)[:, None] - np.log(sizes)).sum(2),
         "bit depth": depths[:, None] != depths,
+        "the number of channels": channels[:, None] != channels,
     }
     found = {name: _telling_accuracy(x, sample.labels, groups) for name, x in distances.items() if x.any()}
     return {name: accuracy for name, accuracy in found.items() if accuracy is not None}

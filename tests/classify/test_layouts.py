@@ -235,3 +235,14 @@ def test_a_column_of_splits_is_known_by_its_values(tmp_path):
         "train": 4,
         "test": 2,
     }
+
+
+def test_a_parquet_files_own_column_of_splits_is_used(tmp_path):
+    images = [Image.new("L", (4, 4), shade) for shade in range(6)]
+    cells = {"image": images, "label": list("ababab"), "split": ["test"] * 2 + ["train"] * 4}
+    datasets.Dataset.from_dict(cells).to_parquet(tmp_path / "all.parquet")
+    found = load_splits(tmp_path / "all.parquet", ColumnChoice())
+    shades = {
+        name: [np.max(x) for x in own.source.map_items(np.asarray, own.rows, False)] for name, own in found.items()
+    }
+    assert shades == {"test": [0, 1], "train": [2, 3, 4, 5]}

@@ -181,3 +181,11 @@ def test_a_gray_picture_saved_again_in_colour_is_a_copy(trained, tmp_path):
     for path in (data / "Train" / "down").iterdir():
         Image.open(path).convert("RGB").save(data / "test" / "down" / f"{path.stem}-rgb.png")
     assert evaluate(trained[0], data).items() >= {"count": 10, "left_out": 12}.items()
+
+
+def test_gray_against_colour_is_named_as_that(tmp_path):
+    for mode in "L", "RGB":
+        (tmp_path / mode).mkdir()
+        for number in range(20):
+            Image.new(mode, (4, 4), number).save(tmp_path / mode / f"{number}.png")
+    assert find_shortcuts(load_splits(tmp_path, ColumnChoice())["train"], False) == {"the number of channels": 1}
