@@ -16,9 +16,10 @@ from nuvit_hf.classify.columns import (
     split_column,
 )
 from nuvit_hf.classify.groups import with_found_groups
-from nuvit_hf.classify.sources import Entry, FileSource
+from nuvit_hf.classify.sources import FileSource
 from nuvit_hf.classify.subjects import find_subjects, subjects_origin
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.items import Entry
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.tables import PATH_COLUMNS
 from nuvit_hf.train.examples import Examples, encode_labels, label_spelling

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from nuvit_hf.classify.sources import Entry, FileSource
+from nuvit_hf.classify.sources import FileSource
 from nuvit_hf.classify.subjects import find_subjects, subjects_origin
 from nuvit_hf.io.errors import InputError, abbreviate
 from nuvit_hf.io.files import natural_order
 from nuvit_hf.io.images import IMAGE_SUFFIXES
-from nuvit_hf.io.items import item_files, kind_of_item
+from nuvit_hf.io.items import Entry, item_files, kind_of_item
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.run_records import RUN_RECORD
 from nuvit_hf.io.scans import read_patient
@@ -100,7 +100,8 @@ def without_kinds(found: dict[Path, str], kinds: set[str], options: KSpaceOption
 
 def subfolders(folder: Path) -> list[Path]:
     """List the data folders directly in this one."""
-    return sorted(path for path in folder.iterdir() if path.is_dir() and _is_data_folder(path))
+    with os.scandir(folder) as entries:  # which knows a file from a folder without asking about each
+        return sorted(filter(_is_data_folder, (folder / entry.name for entry in entries if entry.is_dir())))
 
 
 def _is_for_runs(folder: Path, out: Path | None) -> bool:
@@ -119,9 +120,10 @@ def _unwrapped(folder: Path) -> Path:
 
 def _shared_subfolders(folder: Path) -> list[str]:
     """Return the names of the subfolders, if each of the folders in this one has the same two or more."""
-    inside = {
-        tuple(path.name for path in subfolders(child)) for child in subfolders(folder) if not _is_for_runs(child, None)
-    }
+    below = {child: tuple(path.name for path in subfolders(child)) for child in subfolders(folder)}
+    if all(len(names) < 2 for names in below.values()):  # the usual case, which need not be searched for runs
+        return []
+    inside = {names for child, names in below.items() if not _is_for_runs(child, None)}
     return list(min(inside)) if len(inside) == 1 and len(min(inside)) > 1 else []
 
 

@@ -20,6 +20,7 @@ from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.io.errors import InputError, abbreviate, first_line
 from nuvit_hf.io.files import natural_order, reading
 from nuvit_hf.io.images import Picture, decode_image, read_image
+from nuvit_hf.io.kspace.reading import Reading
 from nuvit_hf.train.examples import Examples, content_key, encode_labels
 from nuvit_hf.train.rows import Rows
 from nuvit_hf.train.splits import Splits, refuse_splits_as_classes, split_named
@@ -67,7 +68,7 @@ class TableImages(ImageSource):
     def names(self, rows: Iterable[int]) -> list[str]:
         return [name for name, _ in self._fetch(np.fromiter(rows, np.int64))]
 
-    def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Picture]]:
+    def _open(self, rows: Rows, reading: Reading) -> Iterator[tuple[str, Picture]]:
         for name, data in self._fetch(rows):
             yield name, read_image(Path(name)) if data is None else decode_image(data, name)
 

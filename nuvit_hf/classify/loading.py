@@ -21,12 +21,12 @@ from nuvit_hf.classify.folders import (
     read_class_folders,
     subfolders,
 )
-from nuvit_hf.classify.sources import Entry, FileSource, ImageSource
+from nuvit_hf.classify.sources import FileSource, ImageSource
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.errors import InputError, abbreviate
 from nuvit_hf.io.files import first_bytes, is_hub_name
-from nuvit_hf.io.items import FileOptions, separate
+from nuvit_hf.io.items import Entry, FileOptions, separate
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.kspace.options import refuse_unused
 from nuvit_hf.io.particles import ParticleFiles, holds_particles

@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 from nuvit_hf.classify.kept_items import KeptItems
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import Picture
-from nuvit_hf.io.items import Entry as Entry
-from nuvit_hf.io.items import check_options, decide_for_set, finish_item, item_files, open_item
+from nuvit_hf.io.items import Entry, check_options, decide_for_set, finish_item, item_files, open_item
 from nuvit_hf.io.kspace.bare import BareArray
 from nuvit_hf.io.kspace.options import KSpaceOptions, refuse_unused, stated_options
 from nuvit_hf.io.kspace.reading import Reading, for_later_sets
@@ -65,8 +64,8 @@ class ImageSource(ABC):
     def names(self, rows: Iterable[int]) -> list[str]: ...
 
     @abstractmethod
-    def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Any]]:
-        """Yield each item's name and contents."""
+    def _open(self, rows: Rows, reading: Reading) -> Iterator[tuple[str, Any]]:
+        """Yield each item's name, and its contents as `open_item` does."""
 
     @cached_property
     def _kept(self) -> KeptItems:
@@ -84,10 +83,6 @@ class ImageSource(ABC):
     def _reading(self, complex_images: bool | None, known: Reading | None = None) -> Reading:
         """Return how bare complex arrays are read; see `decide_for_set`."""
         return {}
-
-    def _open(self, rows: Rows, reading: Reading) -> Iterator[tuple[str, Any]]:
-        """Yield each item's name, and its contents as `open_item` does."""
-        return self._read(rows, True)
 
     def _apply(self, function: Callable[[Any], T], rows: Rows, reading: Reading, keep: bool | None) -> Iterator[T]:
         """Apply a function to each item, adding the item's name to its complaints. `keep` is for `KeptItems.fetch`."""
@@ -296,10 +291,6 @@ class FileSource(ImageSource):
             return found
         with self.entries[row].naming_its_row():
             return finish_item(found, reading)
-
-    def _read(self, rows: Rows, complex_images: bool) -> Iterator[tuple[str, Any]]:
-        names = (self.entries[row].name for row in rows)
-        return zip(names, self.map_items(lambda item: item, rows, complex_images), strict=True)
 
     def keys(self, rows: Rows) -> NDArray[np.uint64]:
         def key(entry: Entry) -> int:

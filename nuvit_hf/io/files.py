@@ -90,6 +90,12 @@ def refuse_existing(path: Path) -> None:
         raise InputError(f"{path} already exists and will not be overwritten. Choose another --out.")
 
 
+def free_disk(path: Path) -> int:
+    """Return the free bytes on the disk that holds `path`, or will."""
+    path = path.resolve()
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+
+
 def clear_scratch(folder: Path, *, unlocked_too: bool = False) -> None:
     """Remove the scratch folders that killed processes left in `folder`. A live process holds the lock of its own.
 

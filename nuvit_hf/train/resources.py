@@ -2,7 +2,6 @@
 
 import ctypes
 import platform
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import psutil
 import torch
 
 from nuvit_hf.io.errors import OutOfMemoryError
+from nuvit_hf.io.files import free_disk
 from nuvit_hf.io.run_records import ResumableError
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -28,7 +28,7 @@ class Needs(NamedTuple):
 
     def require(self, out: Path, device: torch.device, advice: str) -> None:
         """Stop unless this fits in the machine and on the disk of `out`, where some of it may be written already."""
-        free = shutil.disk_usage(next(x for x in (out.resolve(), *out.resolve().parents) if x.exists())).free / 1e9
+        free = free_disk(out) / 1e9
         room = free + sum(path.stat().st_size for path in out.rglob("*") if path.is_file()) / 1e9
         if self.disk > room:
             raise ResumableError(

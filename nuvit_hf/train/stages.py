@@ -5,7 +5,6 @@
 
 import json
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.files import atomic_path
+from nuvit_hf.io.files import atomic_path, free_disk
 from nuvit_hf.train.processes import add_up, collect, is_main, on_main, process_count, rank
 from nuvit_hf.train.rows import Arrays, Rows, even_step
 
@@ -137,7 +136,7 @@ class _Store:
         return time.monotonic() - self.saved_at > (SAVE_SECONDS if self.totals else NOTE_SECONDS)
 
     def _check_disk(self, folder: Path, bytes_per_row: float) -> None:
-        needed, free = bytes_per_row * self.count, shutil.disk_usage(folder).free
+        needed, free = bytes_per_row * self.count, free_disk(folder)
         if needed > free:
             raise InputError(
                 f"{folder} needs {needed / 1e9:,.1f} GB until the run ends, but its disk has {free / 1e9:,.1f} GB "

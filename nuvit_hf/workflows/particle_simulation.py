@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.files import SCRATCH_PREFIX, refuse_existing
+from nuvit_hf.io.files import SCRATCH_PREFIX, free_disk, refuse_existing
 from nuvit_hf.simulate.particles.presets import prepare_specimen
 from nuvit_hf.simulate.particles.project import STAR_NAME, RelionProject
 from nuvit_hf.simulate.particles.settings import ParticleSettings, Preset
@@ -110,7 +109,7 @@ def _describe(file: Path) -> dict[str, str]:
 
 
 def _check_disk(out: Path, values: int) -> None:
-    free = shutil.disk_usage(next(folder for folder in out.resolve().parents if folder.exists())).free
+    free = free_disk(out.resolve().parent)
     if (needed := values * np.float32().nbytes) > free:
         raise InputError(
             f"{out} needs {needed / 1e9:,.1f} GB, but its disk has {free / 1e9:,.1f} GB free. "

@@ -45,7 +45,7 @@ def read(data):
     """Return each split's labels by the shades of their images."""
     found = {}
     for name, examples in load_splits(data, ColumnChoice()).items():
-        shades = [int(np.asarray(x).max()) for _, x in examples.source._read(examples.rows, False)]
+        shades = [int(x.max()) for x in examples.source.map_items(np.asarray, examples.rows, False)]
         found[name] = dict(zip(shades, np.array(examples.classes)[examples.labels].tolist(), strict=True))
     return found
 
