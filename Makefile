@@ -12,7 +12,7 @@ install: .venv/.base
 
 demo: .venv/.base
 	test -d runs/lattices || $(BIN)/nuvit simulate lattices --out runs/lattices
-	$(BIN)/nuvit train runs/lattices --recipe training/lattices-demo.yaml --out runs/demo
+	$(BIN)/nuvit train runs/lattices --out runs/demo
 
 test: .venv/.all browser oracles
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -35,7 +35,8 @@ processor = AutoImageProcessor.from_pretrained(arguments.checkpoint).for_config(
 if arguments.lora:
     from peft import LoraConfig, get_peft_model
 
-    targets = ["q_proj", "v_proj", "fc1", "fc2"]
+    # A model with no attention layers, as `nuvit train` makes of pictures on a CPU, has convolutions to adapt.
+    targets = ["q_proj", "v_proj", "fc1", "fc2"] if config.num_hidden_layers else r".*convolutions\.\d+"
     model = get_peft_model(model, LoraConfig(target_modules=targets, modules_to_save=["classifier"]))
 
 

@@ -9,8 +9,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 from torch.nn.functional import affine_grid, grid_sample, pad
 
+from nuvit_hf.models.cache import cached_tables
+from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.mri_images import bright_level, gridding, root_sum_of_squares, with_bright_level, zero_filled
+from nuvit_hf.models.polar import turned
+from nuvit_hf.models.transform import sample_spectrum
 from nuvit_hf.simulate.mri import Acquisition
+
+_NOISE_STARTS = 2**21
 
 
 class Draws(NamedTuple):
@@ -29,7 +35,7 @@ class Draws(NamedTuple):
     tilt: Any
     zoom: Any
     mri: Any
-    mri_seed: Any
+    seed: Any
 
 
 class MRIAugmentation(Acquisition):
@@ -42,7 +48,7 @@ class MRIAugmentation(Acquisition):
         images, size, device = images.clone(), images.shape[-1], images.device
         points = None if (trajectory := self.trajectory(size)) is None else trajectory.reshape(-1, 2)
         for row in np.flatnonzero(draws.mri < self.share).tolist():
-            exam = self.draw(images.shape[1], size, np.random.default_rng(int(draws.mri_seed[row] * 2**24)))
+            exam = self.draw(images.shape[1], size, np.random.default_rng(int(draws.seed[row] * 2**24)))
             sensitivities, measured, noise = (torch.from_numpy(x).to(device, non_blocking=True) for x in exam)
             coil_images = images[row, :, None] * sensitivities
             if points is None:
@@ -67,6 +73,7 @@ class Augmentation(BaseModel):
         mirror: Mirror this share of the images left to right. Below a half, a class's handedness still shows.
         erase: Blank a square with this side, as a fraction of the image's, in half of the images.
         contrast: Scale the normalised values by up to this fraction, and offset them by up to this many deviations.
+        noise: Add white noise of this many of the images' standard deviations.
         calm_fraction: The last part of a run, which goes without tilt, zoom, mirror and contrast. There a model can
             still learn classes that differ only in angle, size, side or brightness.
         mri: Measure the images as a scanner would.
@@ -83,6 +90,7 @@ class Augmentation(BaseModel):
     mirror: float = Field(default=0.0, ge=0, le=0.5)
     erase: float = Field(default=0.0, ge=0, lt=1)
     contrast: float = Field(default=0.0, ge=0, lt=1)
+    noise: float = Field(default=0.0, ge=0, le=10)
     calm_fraction: float = Field(default=0.0, ge=0, le=1)
     mri: MRIAugmentation | None = None
 
@@ -112,11 +120,37 @@ class Augmentation(BaseModel):
         if self.contrast:
             gain, offset = ((2 * x - 1) * self.contrast for x in (draws.gain, draws.offset))
             images = torch.addcmul(offset, images, 1 + gain)
+        if self.noise:
+            images = images + _noise(images, numbers) * self.noise
         if self.erase:
             places = (torch.arange(size, device=device) + 0.5) / size
             rows, columns = (places[:, None] - draws.erase_y).abs(), (places - draws.erase_x).abs()
             images = images.masked_fill((draws.erase < 0.5) & (rows < self.erase / 2) & (columns < self.erase / 2), 0)
         return images
+
+
+@cached_tables
+def _noise_bank(dtype: torch.dtype, device: torch.device, length: int) -> torch.Tensor:
+    return torch.randn(length, dtype=dtype, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def _noise(images: torch.Tensor, numbers: NDArray[np.float32]) -> torch.Tensor:
+    """Return white noise like the images. Each gets a stretch of one long sequence, which is faster than new draws."""
+    stretches = _noise_bank(images.dtype, images.device, _NOISE_STARTS + images[0].numel()).unfold(
+        0, images[0].numel(), 1
+    )
+    starts = torch.from_numpy(Draws(*numbers.T).seed * _NOISE_STARTS).long()
+    return stretches[starts.to(images.device, non_blocking=True)].view(images.shape)
+
+
+def spectra_at_any_angle(images: torch.Tensor, numbers: NDArray[np.float32], config: NUViTConfig) -> torch.Tensor:
+    """Return the polar spectra of `(B, C, size, size)` images, each turned at random by its row of `Draws`.
+
+    Spoke tokens ignore turns by a token's angle. This teaches them the angles between, with no interpolation.
+    """
+    steps = torch.from_numpy(Draws(*numbers.T).tilt * 2 * config.num_angles).long()
+    spectra = sample_spectrum(images, config.grid, config.nufft_backend)
+    return turned(spectra, config.grid, steps.to(images.device, non_blocking=True))
 
 
 def _warp(images: torch.Tensor, angle: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

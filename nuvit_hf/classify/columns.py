@@ -68,6 +68,15 @@ class ColumnChoice(NamedTuple):
         return label, None if group == label else group
 
 
+def named_splits(names: Iterable[object], column: str, origin: object) -> list[str]:
+    """Return the split that each cell of a column names, and refuse a cell that names none."""
+    cells = list(map(str, names))
+    splits = {cell: split_named(cell) for cell in dict.fromkeys(cells)}
+    if unknown := [cell for cell, split in splits.items() if split is None]:
+        raise InputError(f"{origin}: a row's {column} is {unknown[0]!r}. Use train, validation or test.")
+    return [str(splits[cell]) for cell in cells]
+
+
 def split_column(table: pd.DataFrame) -> str | None:
     """Return the column with a usual name for the splits or, failing that, one that holds only their names."""
 

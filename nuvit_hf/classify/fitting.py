@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 from transformers import set_seed
 
-from nuvit_hf.classify.augmentation import Draws
+from nuvit_hf.classify.augmentation import Draws, spectra_at_any_angle
 from nuvit_hf.classify.copies import pixel_keys
 from nuvit_hf.classify.inference import Answers, best_answers, class_names, compute_logits, fixed_inputs
-from nuvit_hf.classify.recipe import ClassificationRecipe, classification_defaults, for_fine_tuning
+from nuvit_hf.classify.recipe import ClassificationRecipe, classification_defaults, for_fine_tuning, spoke_candidates
 from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.cryoem.class_volumes import slice_classifier
 from nuvit_hf.io.errors import InputError
@@ -25,7 +26,7 @@ from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.train.batches import Batch, BatchedArrays
-from nuvit_hf.train.examples import Examples
+from nuvit_hf.train.examples import Examples, Survey
 from nuvit_hf.train.hardware import read_ahead
 from nuvit_hf.train.loop import History, Task, fit
 from nuvit_hf.train.recipe import MODEL_SETTINGS, Settings, unused_settings
@@ -35,6 +36,7 @@ from nuvit_hf.train.settings_files import SettingsSource
 from nuvit_hf.train.splits import Splits
 from nuvit_hf.train.stages import sweep
 
+_LARGEST_GROUP = 64
 _LARGEST_WEIGHT = 20  # beyond this, a class of one or two examples would steer the whole run
 
 
@@ -51,9 +53,8 @@ class Pretrained:
     def settings(self, chosen: Settings) -> Settings:
         """Return its model settings under those `chosen`."""
         config = self.model.config
-        settings = {
-            name: getattr(config, name) for name in MODEL_SETTINGS if name not in unused_settings(config.token_kind)
-        }
+        left_out = {*unused_settings(config.token_kind), "norm_group_size"}  # that follows the new batch size
+        settings = {name: getattr(config, name) for name in MODEL_SETTINGS if name not in left_out}
         return settings | config.resized(chosen.get("image_size", config.image_size)) | chosen
 
     def fingerprint(self) -> str:
@@ -92,12 +93,47 @@ def resolve_recipe(
     start: Pretrained | None = None,
 ) -> ClassificationRecipe:
     """Complete a recipe with the defaults for these training examples. `origin` is what it was read from."""
+    return next(iter(candidate_recipes(given, examples, origin, device, start).values()))
+
+
+def candidate_recipes(
+    given: ClassificationRecipe,
+    examples: Examples,
+    origin: SettingsSource,
+    device: torch.device,
+    start: Pretrained | None = None,
+) -> dict[str, ClassificationRecipe]:
+    """Return `resolve_recipe` and then, by the names of their tokens, any others that trials may prefer."""
     survey = examples.source.survey(examples.rows)
     survey = survey._replace(num_slices=min(survey.num_slices, given.data.num_slices))
-    chosen = start.settings(given.model) if start else given.model
+    if given.data.centre_by_shifts is not None:
+        survey = survey._replace(has_shifts=given.data.centre_by_shifts)
+    first = _completed(given, {}, survey, examples, origin, device, start)
+    recipes = {first.model["token_kind"].replace("_", " "): first}
+    if first.trials and given.leaves_tokens_open and not start:
+        for name, model in spoke_candidates(survey, first.model["image_size"]).items():
+            recipes[name] = _completed(given, model, survey, examples, origin, device, start)
+    return recipes
+
+
+def _completed(
+    given: ClassificationRecipe,
+    model: Settings,
+    survey: Survey,
+    examples: Examples,
+    origin: SettingsSource,
+    device: torch.device,
+    start: Pretrained | None,
+) -> ClassificationRecipe:
+    chosen = start.settings(given.model) if start else model | given.model
     epochs = given.training.epochs if "training.epochs" in given.said() else None
     defaults = classification_defaults(survey, len(examples), device, chosen, epochs)
+    defaults["trials"] = given.leaves_tokens_open and given.leaves_augmentation_open and not survey.is_particles
     recipe = given.over(for_fine_tuning(defaults, chosen) if start else defaults)
+    if recipe.model.get("stem_kind") == "pyramid" or recipe.model.get("spoke_stem") in ("peaks", "both"):
+        # Two processes, or two parts of a batch, then learn what one does.
+        images = math.ceil(recipe.training.batch_size / 2) * survey.num_slices
+        recipe.model.setdefault("norm_group_size", _LARGEST_GROUP if images % _LARGEST_GROUP == 0 else images)
     config = classifier_config(recipe, examples.classes, origin)
     given.refuse_ignored(config, survey, origin)
     if recipe.augmentation.mri and (config.full_turn or survey.is_particles):
@@ -126,7 +162,8 @@ def classification_task(
     The loss is smoothed cross-entropy, weighted for the labels' imbalance so that the mean weight is 1. torch's own
     class weights would weight the smoothing too, which makes a rare class the answer to everything.
     """
-    schedule, counts = recipe.training, torch.from_numpy(np.bincount(labels)).float()
+    schedule, config = recipe.training, recipe.config(None)
+    counts = torch.from_numpy(np.bincount(labels)).float()
     weights = (counts.max() / counts).pow(schedule.class_balance).clamp(max=_LARGEST_WEIGHT)
     weights = (weights * (counts.sum() / (weights @ counts))).to(device)
 
@@ -142,7 +179,10 @@ def classification_task(
         if "pixel_values" not in batch:
             return batch
         augmentation = recipe.augmentation.at(epoch / schedule.epochs)
-        return batch | {"pixel_values": augmentation.apply(batch["pixel_values"], draws, black)}
+        images = augmentation.apply(batch["pixel_values"], draws, black)
+        return batch | {
+            "pixel_values": spectra_at_any_angle(images, draws, config) if config.tokens.turns_with_image else images
+        }
 
     def rank(logits: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         return logits.topk(min(RANKED, logits.shape[1])).indices
@@ -162,22 +202,49 @@ class ClassifierFitting:
         start: Pretrained | None = None,
     ) -> None:
         train, config = splits["train"], classifier_config(recipe, splits["train"].classes)
-        self.splits, self.schedule = splits, recipe.training
+        self.splits, self.schedule, self.start = splits, recipe.training, start
         plain = NUViTImageProcessor.from_config(
             config,
             value_scale=recipe.data.value_scale or "as_stored",
             **recipe.data.model_dump(include={"num_slices", "slice_plane", "field_of_view_mm"}),
+            centre_by_shifts=bool(recipe.data.centre_by_shifts),
+            flip_phases=bool(recipe.data.flip_phases),
         )
         self.processor = plain.with_settings(**train.source.calibrate(train.rows, plain, device))
-        set_seed(recipe.seed)
         if config.tokens.needs_poses:
+            set_seed(recipe.seed)
             self.model = slice_classifier(config, train, self.processor, cache / "volumes", device)
         else:
-            self.model = (start.classifier(config) if start else NUViTForImageClassification(config)).to(device)
+            self.model = self._new_model(config, recipe.seed).to(device)
         self.decoded: dict[str, BatchedArrays] = {}
+        folder = f"decoded_{config.image_size}" if recipe.trials else "decoded"  # trials may choose another size
         for name in splits:
             if name not in self.decoded:
-                self._decode([x for x in splits if splits[x].source is splits[name].source], cache / "decoded" / name)
+                self._decode([x for x in splits if splits[x].source is splits[name].source], cache / folder / name)
+
+    def _new_model(self, config: NUViTConfig, seed: int) -> NUViTForImageClassification:
+        set_seed(seed)
+        return self.start.classifier(config) if self.start else NUViTForImageClassification(config)
+
+    def for_recipe(
+        self, recipe: ClassificationRecipe, cache: Path, places: Mapping[str, Rows] | None = None
+    ) -> "ClassifierFitting":
+        """Return a fitting of a new model of images, on all splits or on the examples at these `places` of some.
+
+        It shares the decoded inputs, unless it takes images of another size.
+        """
+        places = places or {name: np.arange(len(split)) for name, split in self.splits.items()}
+        splits = {name: self.splits[name].select(own) for name, own in places.items()}
+        config, device = classifier_config(recipe, splits["train"].classes), self.model.device
+        if config.image_size != self.model.config.image_size:
+            return ClassifierFitting(splits, recipe, cache, device, self.start)
+        other = copy(self)
+        other.splits, other.schedule, other.processor = splits, recipe.training, self.processor.for_config(config)
+        other.decoded = {
+            name: BatchedArrays(self.decoded[name].arrays, self.decoded[name].rows[own]) for name, own in places.items()
+        }
+        other.model = self._new_model(config, recipe.seed).to(device)
+        return other
 
     def _decode(self, names: list[str], folder: Path) -> None:
         """Decode splits of one source into the same arrays, so that a refit can take them together."""

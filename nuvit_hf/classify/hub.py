@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from nuvit_hf.classify.columns import LABEL_COLUMNS, ColumnChoice, split_column
+from nuvit_hf.classify.columns import LABEL_COLUMNS, ColumnChoice, named_splits, split_column
 from nuvit_hf.classify.groups import with_found_groups
 from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.io.errors import InputError, abbreviate, first_line
@@ -218,9 +218,13 @@ def labelled_splits(parts: dict[str, list[datasets.Dataset]], data: str, columns
 def _by_split_column(table: datasets.Dataset, data: str, columns: ColumnChoice) -> dict[str, list[datasets.Dataset]]:
     """Divide a table by a column that names each row's split. Without one, return nothing."""
     cells = _other_cells(table, data, columns)
-    if (column := split_column(cells)) is None or (names := cells[column].astype(str).map(split_named)).isna().any():
+    if (column := split_column(cells)) is None:
         return {}
-    return {name: [table.remove_columns(column).select(np.flatnonzero(names == name))] for name in names.unique()}
+    names = np.array(named_splits(cells[column], column, data))
+    return {
+        name: [table.remove_columns(column).select(np.flatnonzero(names == name))]
+        for name in dict.fromkeys(names.tolist())
+    }
 
 
 def image_column(table: datasets.Dataset, origin: str) -> str:

@@ -11,10 +11,16 @@ import numpy as np
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from nuvit_hf.classify.columns import LABEL_COLUMNS, SPLIT_COLUMNS, ColumnChoice, first_column, split_column
+from nuvit_hf.classify.columns import (
+    LABEL_COLUMNS,
+    SPLIT_COLUMNS,
+    ColumnChoice,
+    first_column,
+    named_splits,
+    split_column,
+)
 from nuvit_hf.classify.file_tables import labelled_rows, table_entries
 from nuvit_hf.classify.hub import files_by_split, image_column, labelled_splits, loading_table
-from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import first_bytes, read_text
 from nuvit_hf.io.tables import PATH_COLUMNS, read_table
 from nuvit_hf.train.splits import Splits, split_named
@@ -65,13 +71,7 @@ def _listed_splits(table: datasets.Dataset, path: Path) -> NDArray[np.str_] | No
     """Return each row's split, if one metadata file names them all: in a column, or by its files' top folders."""
     cells = table.with_format("arrow")
     if column := first_column(table.column_names, SPLIT_COLUMNS):
-        names = cells[column].to_pylist()
-    else:
-        files = (cell["path"] if cell else path for cell in cells[image_column(table, str(path))].to_pylist())
-        names = [next(iter(Path(os.path.relpath(file, path.parent)).parent.parts), "") for file in files]
-    splits = {name: split_named(str(name)) for name in names}
-    if unknown := [name for name, split in splits.items() if split is None]:
-        if column:
-            raise InputError(f"{path}: a row's {column} is {unknown[0]!r}. Use train, validation or test.")
-        return None
-    return np.array([splits[name] for name in names])
+        return np.array(named_splits(cells[column].to_pylist(), column, path))
+    files = (cell["path"] if cell else path for cell in cells[image_column(table, str(path))].to_pylist())
+    splits = [split_named(next(iter(Path(os.path.relpath(file, path.parent)).parent.parts), "")) for file in files]
+    return None if None in splits else np.array(splits)

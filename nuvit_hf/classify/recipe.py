@@ -13,35 +13,72 @@ from nuvit_hf.train.hardware import is_large
 from nuvit_hf.train.recipe import Recipe, Settings, SplitOptions, ignored
 from nuvit_hf.train.settings_files import SettingsSource
 
-_MANY_EPOCHS = 30  # images of 64 pixels or more that are seen this often would be learned by heart
+MANY_EPOCHS = 30  # images that are seen this often would be learned by heart
+_FINEST_PEAKS = 128  # the largest side at which spoke tokens are tried. A lattice's peaks do not survive much resizing
+# For each spoke stem: its learning rate, and the factor on the examples that wave packets would see.
+_SPOKE_SCHEDULES = {"peaks": (0.015, 0.6), "both": (0.015, 0.6), "object": (0.012, 3)}
+_PARTICLES_SEEN = 1_500_000
+_LEAVES_TOKENS_OPEN = {"image_size", "num_channels", "full_turn", "resampling"}
+_CHOSEN_CHANGES = {"flip", "average_flips", "turn", "mirror", "tilt", "zoom", "contrast", "calm_fraction"}
 
 
 class DataOptions(SplitOptions):
     """How labelled data is read. Whatever is None is found from the data.
 
     With `refit`, training goes on for half as many epochs again with the validation split added, once that is scored.
+    `centre_by_shifts` and `flip_phases` correct particles for a model that takes no poses, by their shifts and CTFs.
     """
 
     label_column: str | None = None
     group_by: str | None = None
     refit: bool | None = None
-    value_scale: Literal["8_bit", "as_stored", "bright_level"] | None = None
+    value_scale: Literal["8_bit", "as_stored", "bright_level", "standardised"] | None = None
+    centre_by_shifts: bool | None = None
+    flip_phases: bool | None = None
     num_slices: int = Field(default=16, ge=1, le=1024)
     slice_plane: Literal["axial", "coronal", "sagittal"] | None = None
     field_of_view_mm: float | None = Field(default=None, gt=0, le=2000)
 
 
 class ClassificationRecipe(Recipe):
+    """With `trials`, short runs choose the tokens and the augmentation, as far as the recipe leaves them open."""
+
+    trials: bool = False
     data: DataOptions = DataOptions()
     augmentation: Augmentation = Augmentation()
+
+    @property
+    def leaves_tokens_open(self) -> bool:
+        """Whether the settings that were given would suit any kind of token."""
+        return set(self.model) <= _LEAVES_TOKENS_OPEN
+
+    @property
+    def leaves_augmentation_open(self) -> bool:
+        """Whether none of the changes that trials choose was given."""
+        return _CHOSEN_CHANGES.isdisjoint(self.augmentation.model_fields_set)
 
     def refuse_ignored(self, config: NUViTConfig, survey: Survey, origin: SettingsSource) -> None:
         """Stop at a setting that would make no difference to this model or on this data."""
         self.refuse_unused(config, origin)
         if config.tokens.needs_poses and (changed := self.augmentation.model_dump(exclude_defaults=True)):
             raise ignored(origin, f"augmentation.{next(iter(changed))}", "particles with poses are not augmented")
-        if survey.is_particles and self.data.value_scale not in (None, "as_stored"):
+        scales = (None, "as_stored") if config.tokens.needs_poses else (None, "as_stored", "standardised")
+        if survey.is_particles and self.data.value_scale not in scales:
             raise ignored(origin, "data.value_scale", "particles are scaled by their noise")
+        for name in ("centre_by_shifts", "flip_phases"):
+            if getattr(self.data, name) is not None and (config.tokens.needs_poses or not survey.is_particles):
+                raise ignored(origin, f"data.{name}", "it is for particles, and a model that takes no poses")
+        if survey.is_particles and self.trials:
+            raise ignored(origin, "trials", "particles have no up, so there is nothing to choose")
+
+
+def spoke_candidates(survey: Survey, default_size: int) -> dict[str, Settings]:
+    """Return, by name, the model settings that trials compare with wave packets of `default_size`."""
+    size = max(default_size, min(survey.side // 32 * 32, _FINEST_PEAKS)) if survey.kind == "images" else default_size
+    return {
+        "spokes of peaks": {"token_kind": "spokes", "spoke_stem": "peaks", "image_size": size},
+        "spokes of an object": {"token_kind": "spokes", "spoke_stem": "object", "find_centre": True},
+    }
 
 
 def image_defaults(
@@ -50,14 +87,42 @@ def image_defaults(
     """Return the recipe for `count` training images, around the `chosen` model settings and any `epochs`."""
     row, slices = image_row(chosen.get("image_size", survey.side), device), survey.num_slices
     model = image_model(row, {"num_channels": survey.num_channels, "full_turn": survey.is_complex} | chosen)
-    training = schedule(count, row.examples_seen // slices, row.max_epochs, max(4, row.max_batch // slices), device)
+    rate, factor = _SPOKE_SCHEDULES[model["spoke_stem"]] if model["token_kind"] == "spokes" else (None, 1)
+    seen = round(row.examples_seen * factor) // slices
+    training = schedule(count, seen, row.max_epochs, max(4, row.max_batch // slices), device)
     training |= {"label_smoothing": 0.1, "class_balance": 1.0}
-    # Only a small shift: mirroring, tilt, zoom and contrast each erase classes of side, angle, size or brightness.
-    augmentation = {"shift": 1 / 16}
-    if row.image_size >= 64 and (epochs or training["epochs"]) >= _MANY_EPOCHS and model["token_kind"] != "spectral":
+    if row.image_size >= 64 and (epochs or training["epochs"]) >= MANY_EPOCHS and model["token_kind"] != "spectral":
         training["weight_decay"] = 0.2
+        if model.get("stem_kind") == "pyramid":
+            training["learning_rate"] = 0.003
+    if rate:
+        training |= {"learning_rate": rate, "weight_decay": 0.2}
+    # Only a small shift. Mirroring, tilt, zoom and contrast can each erase a class, so trials decide on those.
+    augmentation = {"shift": 0 if model.get("spoke_stem") == "peaks" else 1 / 16}  # amplitudes ignore a shift
     data = {"value_scale": survey.value_scale}
     return {"data": data, "model": model, "augmentation": augmentation, "training": training}
+
+
+def _particle_image_defaults(
+    survey: Survey, count: int, device: torch.device, chosen: Settings, epochs: float | None
+) -> Settings:
+    """Return the recipe for particles whose poses are unknown or unused."""
+    model = {"token_kind": "spokes", "resampling": "fourier", "image_size": min(survey.side, 64)}
+    has_spokes = (model | chosen)["token_kind"] == "spokes"
+    if has_spokes:
+        model |= {"spoke_stem": "object", "find_centre": not survey.has_shifts}
+    recipe = image_defaults(survey, count, device, model | chosen, epochs)
+    # A particle turned or mirrored is another view of the same molecule.
+    if not has_spokes:
+        return recipe | {"augmentation": {"shift": 1 / 32, "turn": True}}
+    recipe["data"] = {
+        "value_scale": "standardised",
+        "centre_by_shifts": survey.has_shifts,
+        "flip_phases": survey.has_ctf,
+    }
+    recipe["training"] |= schedule(count, _PARTICLES_SEEN * (4 if is_large(device) else 1), 60, 256, device)
+    recipe["training"] |= {"label_smoothing": 0.0, "weight_decay": 0.25}
+    return recipe | {"augmentation": {"flip": True, "average_flips": True, "noise": 0.4}}
 
 
 def classification_defaults(
@@ -66,16 +131,13 @@ def classification_defaults(
     """Return the recipe for any kind of labelled data. Particles get slice tokens if they have poses."""
     if not survey.is_particles:
         return image_defaults(survey, count, device, chosen, epochs)
-    if TOKENIZERS[chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spectral")].needs_poses:
+    if TOKENIZERS[chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spokes")].needs_poses:
         model = {"token_kind": "slices", "image_size": min(survey.side, 64 if is_large(device) else 48)}
         model |= {"num_volumes": 48, "num_rings": 3, "num_wedges": 2}
         model |= encoder_settings(chosen.get("hidden_size", 64), 2) | {"pooling": "cls"}
         training = schedule(count, 300_000, 20, 256, device) | {"class_balance": 1.0}
         return {"model": model, "training": training}
-    paper = {"token_kind": "spectral", "resampling": "fourier", "image_size": min(survey.side, 64)}
-    recipe = image_defaults(survey, count, device, paper | chosen, epochs)
-    # A particle turned or mirrored is another view of the same molecule.
-    return recipe | {"augmentation": {"shift": 1 / 32, "turn": True}}
+    return _particle_image_defaults(survey, count, device, chosen, epochs)
 
 
 def needs_refit(counts: dict[str, int]) -> bool:

@@ -13,7 +13,7 @@ from nuvit_hf.models.grids import Grid
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.report.page import Section, plot_style, provenance, render_page
 from nuvit_hf.report.plots import gallery, show_image, show_spectrum, training_curves
-from nuvit_hf.report.score_notes import score_notes
+from nuvit_hf.report.score_notes import describe_trials, score_notes
 from nuvit_hf.train.examples import Examples
 
 _MISTAKES = 12
@@ -122,11 +122,15 @@ def classification_report(
         Section("Confusion matrix", "On the validation split.", figure=confusion),
         _mistakes(validation, answers, processor),
     ]
+    if lines := describe_trials(record.get("trials", {})):
+        sections.append(Section("How the recipe was chosen", " ".join(lines)))
     if processor.tokens.reads_spectrum:
         grid = processor.grid
         text = f"The model reads the spectrum at {grid.num_shells} × {grid.num_angles} points of a {grid.kind} grid."
         if grid.span < 2 * math.pi:
             text += " A real image's spectrum is symmetric, so half of it is enough."
+        if grid.in_disc:
+            text += " It sees the disc within the image, and gives the same answer however that is turned."
         sample = validation.source.pictures(validation.rows[:1], processor)[0]
         sections.append(Section("What the model sees", text, figure=grid_figure(sample, grid)))
     return render_page(f"NUViT run: {name}", sections + provenance(record))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from nuvit_hf.cryoem.pose_checks import require_same_frame
 from nuvit_hf.cryoem.stream import ParticleStream, centred_spectra, read_spectra, usable_box_size
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.particles.table import Particles
+from nuvit_hf.io.particles.table import REQUIRED_FIELDS, Need, Particles
 from nuvit_hf.models.particle_batch import half_disc, to_images
 from nuvit_hf.models.particle_images import Calibration
-from nuvit_hf.models.transform import fourier_resize
+from nuvit_hf.models.transform import fourier_resize, standardised
 from nuvit_hf.train.examples import Source, Survey, content_key, normalisation, short_names
 from nuvit_hf.train.rows import Rows, sample_rows
 
@@ -61,23 +61,40 @@ class ParticleSource:
         return (values[rows] for values in columns if isinstance(values, np.ndarray))
 
     def survey(self, rows: Rows) -> Survey:
-        if not self.particles.has_poses:
-            return Survey("particles", self.particles.common_box_size, 1, "as_stored", False)
-        return Survey("posed_particles", usable_box_size(self.particles), 1, "as_stored", False)
+        particles = self.particles
+        kind, side = (
+            ("posed_particles", usable_box_size(particles))
+            if particles.has_poses
+            else ("particles", particles.common_box_size)
+        )
+        has_shifts = particles.shifts is not None and bool(particles.shifts[rows].any())
+        has_ctf = all(getattr(particles, name) is not None for name in REQUIRED_FIELDS["ctf"])
+        return Survey(kind, side, 1, "as_stored", False, has_shifts=has_shifts, has_ctf=has_ctf)
 
     def _box_size(self, processor: NUViTImageProcessor) -> int:
         """Check that the particles have what the processor needs, and return the box to read them at."""
         size = processor.size["height"]
         if not processor.tokens.needs_poses:
+            self._require_corrections(processor)
             return min(size + size % 2, self.particles.common_box_size)
         try:
             self.particles.require("poses", "ctf")
         except InputError as error:
             raise InputError(
-                f"Slice tokens need each particle's pose and CTF, but {error} A model with model.token_kind: spectral "
+                f"Slice tokens need each particle's pose and CTF, but {error} A model with model.token_kind: spokes "
                 "needs the images alone."
             ) from error
         return size
+
+    def _require_corrections(self, processor: NUViTImageProcessor) -> None:
+        for need, setting in (("shifts", "centre_by_shifts"), ("ctf", "flip_phases")):
+            try:
+                if getattr(processor, setting):
+                    self.particles.require(cast("Need", need))
+            except InputError as error:
+                raise InputError(
+                    f"The model's data.{setting} is true, but {error} Or train with data.{setting}: false in a recipe."
+                ) from error
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
         stream = ParticleStream.calibrated(self.particles, rows, self._box_size(processor), device)
@@ -119,11 +136,15 @@ class ParticleSource:
         gain = stream.calibration.gain * (processor.particle_calibration or {})["gain"] / stored_box
 
         def as_images(rows: Rows, spectra: torch.Tensor) -> list[torch.Tensor]:
-            if box_size < stored_box:
-                spectra[:, box_size // 2] = spectra[:, :, -1] = 0  # as `fourier_resize` does
-            return [
-                fourier_resize(torch.fft.fftshift(torch.fft.irfft2(spectra * gain, norm="forward"), (1, 2)), size, 2)
-            ]
+            if processor.centre_by_shifts or processor.flip_phases:
+                values = stream.corrected(rows, spectra, processor.centre_by_shifts, processor.flip_phases)
+                images = to_images(values * (gain * box_size), box_size, between_pixels=True)
+            else:
+                if box_size < stored_box:
+                    spectra[:, box_size // 2] = spectra[:, :, -1] = 0  # as `fourier_resize` does
+                images = torch.fft.fftshift(torch.fft.irfft2(spectra * gain, norm="forward"), (1, 2))
+            images = fourier_resize(images, size, 2)
+            return [standardised(images[:, None])[:, 0] if processor.value_scale == "standardised" else images]
 
         for (images,) in read_spectra(stream.particles, chunks, box_size, device, as_images):
             yield images[:, None].expand(-1, processor.num_channels, -1, -1)

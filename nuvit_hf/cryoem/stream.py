@@ -265,6 +265,17 @@ class ParticleStream:
 
         return map(ParticleBatch._make, read_spectra(self.particles, chunks, box_size, self.device, finish))
 
+    def corrected(self, rows: Rows, spectra: torch.Tensor, centre: bool, flip_phases: bool) -> torch.Tensor:
+        """Return the `(B, P)` half-disc values of these rows' `read_spectra`, centred and phase-flipped as asked."""
+        particles = self.particles
+        values = _centred(particles, rows, spectra) if centre else from_rfft(spectra)
+        if not flip_phases:
+            return values
+        is_negative = _ctf(particles, rows, spectra.shape[1], self.device) < 0
+        if _is_premultiplied(particles, rows):  # which has flipped them already
+            is_negative &= ~torch.tensor(np.asarray(particles.ctf_premultiplied)[rows, None], device=self.device)
+        return torch.where(is_negative, -values, values)
+
     def batch(self, rows: Rows, box_size: int) -> ParticleBatch:
         """Read one batch."""
         return next(self.batches([rows], box_size))

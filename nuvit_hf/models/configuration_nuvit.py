@@ -9,12 +9,15 @@ from transformers.configuration_utils import PreTrainedConfig
 from .grids import Grid, check_grid
 from .nufft import BACKENDS
 from .tokens import Tokenizer, require_divisible
-from .tokens_images import PixelTokens, SpectralTokens, WavePacketTokens
+from .tokens_images import PixelTokens, SpectralTokens
+from .tokens_packets import WavePacketTokens
 from .tokens_particles import SliceTokens
+from .tokens_spokes import SpokeTokens
 
 TOKENIZERS: dict[str, type[Tokenizer]] = {
     "spectral": SpectralTokens,
     "wave_packets": WavePacketTokens,
+    "spokes": SpokeTokens,
     "pixels": PixelTokens,
     "slices": SliceTokens,
 }
@@ -24,15 +27,16 @@ _CHOICES = {
     "resampling": ("bilinear", "fourier"),
     "grid_kind": ("polar", "cartesian"),
     "representation": ("amplitude_phase", "log_amplitude_phase", "real_imaginary"),
+    "stem_kind": ("flat", "pyramid"),
+    "spoke_stem": ("peaks", "object", "both"),
     "decoder_kind": ("grid", "coordinates"),
     "pooling": ("cls", "mean"),
     "nufft_backend": BACKENDS,
     "hidden_act": tuple(ACT2FN),
 }
-_MOST_LOCAL_LAYERS = 16
+_LIMITS_FROM_ZERO = {"num_hidden_layers": 128, "num_cell_layers": 16, "num_token_layers": 16, "fine_stem_size": 2048}
 _LIMITS = {
     "hidden_size": 8192,
-    "num_hidden_layers": 128,
     "num_attention_heads": 128,
     "intermediate_size": 32768,
     "image_size": 2048,
@@ -43,6 +47,9 @@ _LIMITS = {
     "num_scales": 8,
     "num_orientations": 32,
     "stem_size": 2048,
+    "norm_group_size": 65536,
+    "num_spokes": 256,
+    "num_harmonics": 256,
     "num_volumes": 256,
     "latent_size": 128,
     "decoder_size": 4096,
@@ -59,8 +66,9 @@ class NUViTConfig(PreTrainedConfig):
     Args:
         image_size: The side that images are resized to, in pixels.
         num_channels: 1 for gray, 3 for colour, or any other count.
-        token_kind: "spectral" (the paper's patches of the sampled spectrum), "wave_packets", "pixels" (a plain ViT),
-            or "slices" (for cryo-EM particles with poses; `image_size` is then the box that they are cropped to).
+        token_kind: "spectral" (the paper's patches of the sampled spectrum), "wave_packets", "spokes" (which ignore
+            turns), "pixels" (a plain ViT), or "slices" (for cryo-EM particles with poses; `image_size`
+            is then the box that they are cropped to).
         resampling: How images are resized: "bilinear", or "fourier", which crops or pads their spectra.
         patch_size: A token's side: in grid points for spectral tokens, otherwise in pixels.
         grid_kind: "polar", or "cartesian", where `num_shells` counts rows and `num_angles` columns.
@@ -69,13 +77,21 @@ class NUViTConfig(PreTrainedConfig):
         representation: What spectral tokens hold: "amplitude_phase", "log_amplitude_phase" or "real_imaginary".
         channel_embedding: Add a learned vector that tells a spectral token which of its two kinds it is.
         num_scales, num_orientations: The wave packets' octaves, and their wedges per half turn.
-        stem_size: The width of the local layer that mixes wave packets into tokens.
+        stem_kind: What mixes wave packets into tokens: a "pyramid" with batch norm, which learns more, or "flat".
+        stem_size, fine_stem_size: The stem's width on the cells, and a pyramid's on half cells (0 for none).
+            For spokes, `stem_size` is the number of the object stem's templates.
+        norm_group_size: In training, batch norm takes its statistics from groups of this many images.
         num_cell_layers, num_token_layers: Further 3 × 3 residual layers there, on the cells and then on the tokens.
+            Those of spoke tokens work on each token alone.
+        spoke_stem: What spoke tokens are made from: the "peaks" of the amplitudes, one compact "object", or "both".
+        num_spokes, num_harmonics: The number of spoke tokens, and of each shell's harmonics that the object stem sees.
+        find_centre: The object stem learns to centre a bright object, up to a sixth of the side from the middle.
         num_volumes, num_rings, num_wedges: The volumes that slice tokens match, and their patches of the half disc.
         num_voxels, volume_grid_size: The voxels inside those volumes' mask, and the side of the grid on which they
             are sliced. Training sets both; 0 means the whole box, on a grid twice its size.
         position_bandwidth: σ of the random Fourier features, in cycles per half of the grid or image.
         pooling: Read out the CLS token ("cls"), or do without one and average the tokens ("mean").
+        mirror_invariant: Average `pooler_output` over an image and its mirror image, in training too.
         symmetric_labels: Classes that a left-right mirror leaves as they are. While all of a classifier's labels are
             among them, it averages its logits over an image and its mirror image.
         nufft_backend: "auto" or "torchkbnufft".
@@ -110,9 +126,16 @@ class NUViTConfig(PreTrainedConfig):
     channel_embedding: bool = True
     num_scales: int = 2
     num_orientations: int = 6
+    stem_kind: str = "flat"
     stem_size: int = 64
+    fine_stem_size: int = 0
+    norm_group_size: int = 64
     num_cell_layers: int = 0
     num_token_layers: int = 0
+    spoke_stem: str = "both"
+    num_spokes: int = 32
+    num_harmonics: int = 9
+    find_centre: bool = False
     num_volumes: int = 12
     num_rings: int = 3
     num_wedges: int = 2
@@ -120,6 +143,7 @@ class NUViTConfig(PreTrainedConfig):
     volume_grid_size: int = 0
     position_bandwidth: float | int = 1.0
     pooling: str = "cls"
+    mirror_invariant: bool = False
     symmetric_labels: list | None = None
     nufft_backend: str = "auto"
     latent_size: int = 8
@@ -141,20 +165,20 @@ class NUViTConfig(PreTrainedConfig):
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(choices)}.")
-        for name, limit in _LIMITS.items():
-            if not 1 <= getattr(self, name) <= limit:
-                raise ValueError(f"{name} is {getattr(self, name)}, but must be from 1 to {limit}.")
-        for name in ("num_cell_layers", "num_token_layers"):
-            if not 0 <= getattr(self, name) <= _MOST_LOCAL_LAYERS:
-                raise ValueError(f"{name} is {getattr(self, name)}, but must be from 0 to {_MOST_LOCAL_LAYERS}.")
+        for least, limits in enumerate((_LIMITS_FROM_ZERO, _LIMITS)):
+            for name, limit in limits.items():
+                if not least <= getattr(self, name) <= limit:
+                    raise ValueError(f"{name} is {getattr(self, name)}, but must be from {least} to {limit}.")
         for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range", "layer_norm_eps"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be from 0 to 1.")
         check_grid(self.num_shells, self.num_angles, self.max_frequency)
         require_divisible(self, "hidden_size", "num_attention_heads")
+        if self.pooling == "cls" and not self.num_hidden_layers:
+            raise ValueError("With num_hidden_layers 0 the CLS token sees nothing. Add a layer, or use mean pooling.")
         self.tokens.check(self)
-        if self.symmetric_labels and (self.tokens.needs_poses or self.full_turn or self.grid_kind != "polar"):
-            raise ValueError("Only models of real images, on a polar grid or on pixels, can average over a mirror.")
+        if (self.symmetric_labels or self.mirror_invariant) and (self.tokens.needs_poses or self.grid_kind != "polar"):
+            raise ValueError("Only models of images, on a polar grid or on pixels, can average over a mirror.")
 
     def resized(self, image_size: int) -> dict[str, int]:
         """Return the settings with which trained weights read images of another size."""
@@ -174,6 +198,5 @@ class NUViTConfig(PreTrainedConfig):
     @property
     def grid(self) -> Grid:
         """Where the model samples the spectrum of an image that it is given."""
-        return Grid(
-            self.grid_kind, self.num_shells, self.num_angles, self.max_frequency, self.full_turn, self.image_size
-        )
+        resolution, in_disc = (self.num_shells, self.num_angles), self.tokens.turns_with_image
+        return Grid(self.grid_kind, *resolution, self.max_frequency, self.full_turn, self.image_size, in_disc)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 class Grid(NamedTuple):
     """A sampling grid for square images. Hashable, so that it keys the tables derived from it.
 
-    On a Cartesian grid, `num_shells` counts rows and `num_angles` columns.
+    On a Cartesian grid, `num_shells` counts rows and `num_angles` columns. With `in_disc`, the image fades out towards
+    the circle that its square encloses, and the phases' origin is that circle's centre, so that no direction is marked.
     """
 
     kind: str
@@ -20,6 +21,7 @@ class Grid(NamedTuple):
     max_frequency: float
     full_turn: bool
     image_size: int
+    in_disc: bool = False
 
     def points(self) -> NDArray[np.float64]:
         """Return the `(num_shells, num_angles, 2)` frequencies."""
@@ -47,13 +49,14 @@ class Grid(NamedTuple):
 
         The entries are integers because pipelines cast floating-point inputs to the model's dtype.
         """
-        return [int(self.kind == "cartesian"), round(self.max_frequency * 1e6), int(self.full_turn), self.image_size]
+        layout = 2 if self.in_disc else int(self.kind == "cartesian")
+        return [layout, round(self.max_frequency * 1e6), int(self.full_turn), self.image_size]
 
 
 def describe_descriptor(descriptor: list[int]) -> str:
     """Put a `Grid.descriptor` into words."""
-    cartesian, band, full_turn, image_size = descriptor
-    kind = "cartesian" if cartesian else "polar"
+    layout, band, full_turn, image_size = descriptor
+    kind = ("polar", "cartesian", "polar (for spoke tokens)")[layout]
     return f"grid_kind={kind}, max_frequency={band / 1e6:g}, full_turn={bool(full_turn)}, image_size={image_size}"
 
 

@@ -15,12 +15,12 @@ from .grids import Grid, check_grid
 from .mri_data import KSpace, Scan
 from .mri_images import PLANES, magnitude_scan, pick_slices, with_bright_level
 from .particle_images import Calibration
-from .particle_processing import particle_inputs
+from .particle_processing import corrected_images, particle_inputs
 from .pixel_arrays import VALUE_SCALES, channels_first, full_scale, refuse_clipped, stored_type
 from .remote_code import class_reference, save_code
 from .tokens import Tokenizer
 from .tokens_particles import NEEDS_POSES
-from .transform import conform, sample_spectrum
+from .transform import conform, sample_spectrum, standardised
 
 _FROM_CONFIG = (
     "num_channels",
@@ -69,6 +69,8 @@ class NUViTImageProcessor(BaseImageProcessor):
         do_rescale, do_normalize: Turn those steps off for images that have had them.
         do_resize: If false, square images keep their side, which must then be the model's.
         particle_calibration: For a model of cryo-EM particles, the field of view, sign and noise of its training data.
+        centre_by_shifts, flip_phases: For particles without poses, whether the training data were centred by their
+            shifts, and phase-flipped by their CTFs. A call must then give those.
         bright_level: What the brightest tissue of a `Scan` or `KSpace` is scaled to, in the units of `image_mean`.
         num_slices, slice_plane, field_of_view_mm: How a scan is sliced; see `mri_images.pick_slices`.
 
@@ -102,6 +104,8 @@ class NUViTImageProcessor(BaseImageProcessor):
         do_resize: bool = True,
         significant_bits: int | None = None,
         reading: dict[str, Any] | None = None,
+        centre_by_shifts: bool = False,
+        flip_phases: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -124,6 +128,8 @@ class NUViTImageProcessor(BaseImageProcessor):
         self.do_rescale = do_rescale
         self.do_normalize = do_normalize
         self.particle_calibration = particle_calibration
+        self.centre_by_shifts = centre_by_shifts
+        self.flip_phases = flip_phases
         self.bright_level = bright_level
         self.num_slices = num_slices
         self.slice_plane = slice_plane
@@ -166,8 +172,8 @@ class NUViTImageProcessor(BaseImageProcessor):
     @property
     def grid(self) -> Grid:
         """Where this processor samples the spectrum."""
-        size = self.size["height"]
-        return Grid(self.grid_kind, self.num_shells, self.num_angles, self.max_frequency, self.full_turn, size)
+        size, in_disc = self.size["height"], self.tokens.turns_with_image
+        return Grid(self.grid_kind, self.num_shells, self.num_angles, self.max_frequency, self.full_turn, size, in_disc)
 
     def _check(self) -> None:
         check_grid(self.num_shells, self.num_angles, self.max_frequency)
@@ -190,21 +196,33 @@ class NUViTImageProcessor(BaseImageProcessor):
         """Return an image, a `Scan` or `KSpace` as `(S, num_channels, size, size)`, rescaled but not yet normalised."""
         if self.tokens.needs_poses:
             raise ValueError(NEEDS_POSES)
+        if self.centre_by_shifts or self.flip_phases:
+            raise ValueError(self._needs_corrections())
         if is_mri := isinstance(item, Scan | KSpace):
             scan = magnitude_scan(item) if isinstance(item, KSpace) else item
             slices = pick_slices(scan, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None]
         else:
-            if self.value_scale == "bright_level":
-                refuse_clipped(item)
+            if self.value_scale in ("bright_level", "standardised"):
+                refuse_clipped(item, self.value_scale == "bright_level")
             slices = self._rescaled(channels_first(item, self.num_channels, input_data_format))[None]
         height, width = slices.shape[2:]
         if not self.do_resize and height != width:
             raise ValueError(f"The image has {height} × {width} pixels, but without do_resize it must be square.")
         size = self.size["height"] if self.do_resize else height
         slices = conform(slices if device is None else slices.to(device), self.num_channels, size, self.resampling)
+        if self.value_scale == "standardised" and self.do_rescale:
+            return standardised(slices)
         if is_mri or (self.value_scale == "bright_level" and self.do_rescale):
             return with_bright_level(slices, self.bright_level)
         return slices
+
+    def _needs_corrections(self) -> str:
+        wanted = ["`shifts`"] * self.centre_by_shifts + ["`ctf`"] * self.flip_phases
+        return (
+            f"This model was trained on particles that were corrected by their {' and '.join(wanted)}, which images "
+            "alone do not give. Pass a .star or .cs file to nuvit, or those and `pixel_size` to the processor. For "
+            "plain images, train with data.centre_by_shifts: false and data.flip_phases: false in a recipe."
+        )
 
     def _rescaled(self, pixels: Any) -> torch.Tensor:
         kind, is_tensor = stored_type(pixels).kind, isinstance(pixels, torch.Tensor)
@@ -240,7 +258,8 @@ class NUViTImageProcessor(BaseImageProcessor):
             input_data_format: "channels_first" or "channels_last". By default it follows from the shape.
             device: Where the work is done and the result is left. By default, where the images are.
             options: Settings for this call alone. `num_shells` and `num_angles` choose another grid resolution.
-                For cryo-EM particles instead `rotations`, `ctf`, `pixel_size` and more; see `particle_inputs`.
+                For cryo-EM particles instead `rotations`, `shifts`, `ctf`, `pixel_size` and `gain`; see
+                `particle_inputs`, or `corrected_images` if the model takes no poses.
 
         Returns:
             `pixel_values` of shape `(B, C, shells, angles, 2)`, and `grid`, `(B, 4)`, which the model checks.
@@ -260,10 +279,20 @@ class NUViTImageProcessor(BaseImageProcessor):
             data = self.with_settings(**given)._image_inputs(images, input_data_format, device)
         elif self.particle_calibration is None:
             raise ValueError("This processor was not made by a run on cryo-EM particles, so it takes no poses or CTFs.")
+        elif (self.centre_by_shifts or self.flip_phases) and "rotations" not in given:
+            data = self._corrected_inputs(images, device, given)
         else:
             calibration = Calibration(**self.particle_calibration)
             data = particle_inputs(images, calibration, self.size["height"], device, **given)._asdict()
         return BatchFeature(data, tensor_type=return_tensors)
+
+    def _corrected_inputs(self, images: Any, device: Device | None, given: dict[str, Any]) -> dict[str, torch.Tensor]:
+        if ("shifts" in given, "ctf" in given) != (self.centre_by_shifts, self.flip_phases):
+            raise ValueError(f"{self._needs_corrections()} It takes no others.")
+        calibration, size = Calibration(**self.particle_calibration or {}), self.size["height"]
+        corrected = corrected_images(images, calibration, size + size % 2, device, **given)
+        plain = self.with_settings(centre_by_shifts=False, flip_phases=False)
+        return plain._image_inputs(corrected[:, None], "channels_first", device)
 
     def _image_inputs(self, images: Any, layout: str | None, device: Device | None) -> dict[str, torch.Tensor]:
         if not isinstance(images, list | tuple) and getattr(images, "ndim", 0) != 4:

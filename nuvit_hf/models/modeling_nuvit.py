@@ -16,6 +16,7 @@ from transformers.utils.generic import can_return_tuple
 from .configuration_nuvit import NUViTConfig
 from .particle_volumes import FourierVolumes
 from .remote_code import class_reference, save_code
+from .tokens_spokes import Centring, ObjectStem, ring_rotations, rotated
 from .transform import mirrored
 
 _POSITION_FREQUENCIES = 32
@@ -56,7 +57,7 @@ class NUViTEmbeddings(nn.Module):
         super().__init__()
         self.config = config
         self.tokenizer: Any = config.tokens(config)
-        self.positions = FourierPositions(config)
+        self.positions = None if config.tokens.turns_with_image else FourierPositions(config)
         has_cls = config.pooling == "cls" and not config.tokens.has_summary_token
         self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if has_cls else None
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
@@ -66,7 +67,8 @@ class NUViTEmbeddings(nn.Module):
         taken = self.config.tokens.inputs
         tokens, positions = self.tokenizer(**{name: inputs.get(name) for name in taken})
         refuse_ignored({name: value for name, value in inputs.items() if name not in taken}, self.config)
-        tokens = tokens + self.positions(positions)
+        if self.positions is not None:
+            tokens = tokens + self.positions(positions)
         if self.cls_token is not None:
             tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], 1)
         return self.dropout(tokens)
@@ -102,12 +104,20 @@ class NUViTAttention(nn.Module):
             projection(tokens).unflatten(-1, (self.config.num_attention_heads, -1)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
+        rotations = None
+        if self.config.tokens.turns_with_image:
+            count = self.config.num_spokes
+            width = self.config.hidden_size // self.config.num_attention_heads
+            rotations = ring_rotations(count, width, self.config.pooling == "cls", tokens.device)
+            query, key, value = (rotated(values, rotations) for values in (query, key, value))
         is_faster = query.is_cpu and query.dtype == torch.bfloat16 and tokens.shape[1] < _FEW_TOKENS
         # Only eager attention has weights.
         implementation = "eager" if output_attentions or is_faster else self.config._attn_implementation
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention)
         dropout = self.config.attention_probs_dropout_prob if self.training else 0.0
         mixed, weights = attend(self, query, key, value, None, scaling=query.shape[-1] ** -0.5, dropout=dropout)
+        if rotations is not None:
+            mixed = rotated(mixed.transpose(1, 2), rotations, -1).transpose(1, 2)
         return self.o_proj(mixed.flatten(2)), weights
 
 
@@ -172,6 +182,9 @@ class NUViTPreTrainedModel(PreTrainedModel):
             initialization.zeros_(module.fixed)
             initialization.constant_(module.scale, len(module.voxels) ** -0.5)
             initialization.normal_(module.weight, std=self.config.initializer_range)
+        elif isinstance(module, Centring | ObjectStem):
+            for weight in module.parameters(recurse=False):
+                initialization.zeros_(weight)
         elif isinstance(module, NUViTEmbeddings) and module.cls_token is not None:
             initialization.normal_(module.cls_token, std=self.config.initializer_range)
 
@@ -225,15 +238,28 @@ class NUViTModel(NUViTPreTrainedModel):
         keep_weights = self.config.output_attentions if output_attentions is None else output_attentions
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         refuse_ignored({name: kwargs.get(name) for name in VIT_MASKS}, self.config)
-        tokens = self.embeddings(
-            pixel_values=pixel_values,
-            grid=grid,
-            spectra=spectra,
-            ctf=ctf,
-            rotations=rotations,
-            particle_features=particle_features,
-        )
-        states, attentions = [], []
+        inputs = {
+            "pixel_values": pixel_values,
+            "grid": grid,
+            "spectra": spectra,
+            "ctf": ctf,
+            "rotations": rotations,
+            "particle_features": particle_features,
+        }
+        outputs = self._encode(inputs, keep_weights, keep_states)
+        pooled = outputs.pooler_output
+        if pixel_values is not None and self.config.mirror_invariant:
+            other = self._encode({"pixel_values": mirrored(pixel_values, self.config.grid)}, False, False)
+            pooled = (pooled + other.pooler_output) / 2
+        if slice_counts is not None:
+            scans = torch.repeat_interleave(slice_counts, output_size=len(pooled))
+            sums = pooled.new_zeros(len(slice_counts), pooled.shape[1]).index_add(0, scans, pooled)
+            pooled = sums / slice_counts[:, None]
+        outputs.pooler_output = pooled
+        return outputs
+
+    def _encode(self, inputs: dict[str, Any], keep_weights: bool, keep_states: bool) -> Any:
+        tokens, states, attentions = self.embeddings(**inputs), [], []
         for layer in self.layers:
             if keep_states:
                 states.append(tokens)
@@ -241,14 +267,9 @@ class NUViTModel(NUViTPreTrainedModel):
             if keep_weights:
                 attentions.append(weights)
         normalised = self.layernorm(tokens)
-        pooled = normalised[:, 0] if self.config.pooling == "cls" else normalised.mean(1)
-        if slice_counts is not None:
-            scans = torch.repeat_interleave(slice_counts, output_size=len(pooled))
-            sums = pooled.new_zeros(len(slice_counts), pooled.shape[1]).index_add(0, scans, pooled)
-            pooled = sums / slice_counts[:, None]
         return BaseModelOutputWithPooling(
             last_hidden_state=normalised,
-            pooler_output=pooled,
+            pooler_output=normalised[:, 0] if self.config.pooling == "cls" else normalised.mean(1),
             hidden_states=(*states, tokens) if keep_states else None,
             attentions=tuple(attentions) if keep_weights else None,
         )

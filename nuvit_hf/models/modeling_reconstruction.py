@@ -17,6 +17,8 @@ from .modeling_nuvit import VIT_MASKS, NUViTModel, NUViTPreTrainedModel, refuse_
 from .particle_batch import ParticleBatch, to_images
 from .particle_maps import StateMaps
 from .particle_volumes import BASIS, FourierVolumes, SliceFit
+from .polar import turned
+from .transform import sample_spectrum
 
 _COORDINATE_FREQUENCIES = 32
 
@@ -188,13 +190,21 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         self.state_maps.load_state_dict(tensors)
         return self.state_maps
 
-    def posterior(self, batch: ParticleBatch, fit: SliceFit) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the `(B, latent_size)` means and log variances of the particles' latents."""
+    def posterior(
+        self, batch: ParticleBatch, fit: SliceFit, turns: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the `(B, latent_size)` means and log variances of the particles' latents. `turns` are `forward`'s."""
         if self.config.tokens.needs_poses:
             inputs = {"particle_features": self.nuvit.embeddings.tokenizer.features(fit)}
         else:
             flipped = torch.view_as_complex((batch.spectra * batch.ctf.sign()[..., None]).float())
-            inputs = {"pixel_values": to_images(flipped, self.config.image_size)[:, None]}
+            config = self.config
+            images = to_images(flipped, config.image_size, config.grid.in_disc)[:, None]
+            if turns is not None:
+                images = torch.where(turns[:, None, None, None] < 0, images.flip(-1), images)
+                spectra = sample_spectrum(images, config.grid, config.nufft_backend)
+                images = turned(spectra, config.grid, (turns * 2 * config.num_angles).long())
+            inputs = {"pixel_values": images}
         moments = self.latent_head(self.nuvit(**inputs, return_dict=True).pooler_output)
         mean, log_variance = moments.float().chunk(2, 1)
         if self.shortcut is not None:
@@ -220,16 +230,20 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
         rotations: torch.Tensor,
         return_loss: bool = True,
         noise: torch.Tensor | None = None,
+        volume_noise: torch.Tensor | None = None,
+        turns: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> ReconstructionOutput:
         """Embed particles, given as the fields of a `ParticleBatch` on a box of `config.image_size`.
 
         In training, latents are drawn from their posterior with the `(B, latent_size)` normal `noise`, or with new.
+        With `(B, num_volumes)` normal `volume_noise`, the volumes also learn by `SliceFit.marginal_gradient`. With
+        `(B,)` `turns`, spoke tokens see each image turned by that fraction of a turn, and mirrored if it is negative.
         """
         refuse_ignored({name: kwargs.get(name) for name in ("pixel_values", *VIT_MASKS)}, self.config)
         batch = ParticleBatch(spectra, ctf, rotations)
         fit = self.volumes(batch)
-        mean, log_variance = self.posterior(batch, fit)
+        mean, log_variance = self.posterior(batch, fit, turns)
         loss = None
         if return_loss:
             drawn = mean
@@ -237,6 +251,9 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
                 drawn = mean + (torch.randn_like(mean) if noise is None else noise) * (log_variance / 2).exp()
             divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
             loss = (divergence - self.decoder(drawn.to(self.dtype), fit, batch)).mean()
+            if volume_noise is not None:
+                with full_precision(volume_noise):
+                    loss = loss - fit.marginal_gradient(volume_noise).mean()
         return ReconstructionOutput(loss=loss, latents=self.latents(batch, fit, mean), contrast=fit.contrast)
 
     def decode_volumes(self, latents: torch.Tensor) -> torch.Tensor:

@@ -74,8 +74,14 @@ def from_rfft(spectra: torch.Tensor) -> torch.Tensor:
     return spectra.flatten(1).index_select(1, ky % spectra.shape[1] * spectra.shape[2] + kx)
 
 
-def to_images(values: torch.Tensor, box_size: int) -> torch.Tensor:
-    """Return the `(B, D, D)` images, centred on pixel D // 2, whose unitary spectra are these `(B, P)` values."""
+def to_images(values: torch.Tensor, box_size: int, between_pixels: bool = False) -> torch.Tensor:
+    """Return the `(B, D, D)` images whose unitary spectra are these `(B, P)` values.
+
+    They are centred on pixel D // 2, or with `between_pixels` on the very middle of the box, half a pixel before it.
+    """
+    if between_pixels:
+        phase = half_disc(box_size, values.device).sum(1) * (torch.pi / box_size)
+        values = values * torch.complex(phase.cos(), phase.sin())
     kx, ky = half_disc(box_size, values.device).long().T
     spectra = values.new_zeros(len(values), box_size, box_size // 2 + 1)
     spectra[:, ky, kx] = values

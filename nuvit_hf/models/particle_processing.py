@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .devices import Device
-from .particle_batch import ParticleBatch, from_rfft, half_disc
+from .particle_batch import ParticleBatch, from_rfft, half_disc, to_images
 from .particle_data import CTF_FIELDS, MIN_DEFOCUS_ANGSTROM, SAME_SPAN, VALID_RANGES
 from .particle_images import (
     SAME_LEVEL,
@@ -51,38 +51,82 @@ def particle_inputs(
     """
     if rotations is None or ctf is None or pixel_size is None:
         raise ValueError("Particles need all three of rotations, ctf and pixel_size.")
-    stack = _tensor("images", images, device)
-    if stack.ndim not in (2, 3) or stack.shape[-1] != stack.shape[-2] or not stack.numel():
-        raise ValueError(f"images has shape {tuple(stack.shape)}, but particles are (B, D, D).")
-    stack = stack.reshape(-1, *stack.shape[-2:])
-
-    def each(name: str, values: Any, *shape: int) -> torch.Tensor:
-        tensor = _tensor(name, values, stack.device)
-        if tensor.shape != (len(stack), *shape) and (tensor.shape != shape or (shape and len(stack) > 1)):
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {(len(stack), *shape)}.")
-        return tensor.expand(len(stack), *shape)
-
-    if wrong := sorted(({*ctf} - {*CTF_FIELDS, *_OPTIONAL_CTF}) | ({*CTF_FIELDS} - {*ctf})):
-        raise ValueError(
-            f"ctf {'has' if wrong[0] in ctf else 'lacks'} {wrong[0]}. It needs {', '.join(CTF_FIELDS)}, and may have "
-            f"{', '.join(_OPTIONAL_CTF)}."
-        )
-    given = {**_OPTIONAL_CTF, "ctf_phase_flipped": calibration.phase_flipped, **ctf}
-    parameters = {name: each(name, values) for name, values in given.items()}
-    flipped = parameters.pop("ctf_phase_flipped")[:, None] != 0
-    _check_units(parameters, planes := each("rotations", rotations, 3, 3))
-
-    pixel_sizes, width = each("pixel_size", pixel_size).unique().tolist(), calibration.field_of_view_angstrom
-    if width is None or len(pixel_sizes) > 1 or not 0 < pixel_sizes[0] <= width / box_size * (1 + SAME_SPAN):
-        raise ValueError(f"pixel_size must be one number, in Å, and at most {(width or 0) / box_size:.4g}.")
-    span = width / pixel_sizes[0]
-    values = from_rfft(cropped_spectra(stack, box_size, span))
-    if shifts is not None:
-        values = values * shift_phases(each("shifts", shifts, 2) / span, box_size)
+    arrays = _Arrays(images, calibration, box_size, device, pixel_size)
+    planes = arrays.each("rotations", rotations, 3, 3)
+    if (planes @ planes.mT - torch.eye(3, device=planes.device)).abs().max() > 0.01:
+        raise ValueError("rotations must be rotation matrices. scipy's Rotation makes them from angles.")
+    transfer, values = arrays.transfer(ctf), arrays.centred(shifts)
     gain = _matching_gain(values, calibration, box_size) if gain is None else gain
-    transfer = contrast_transfer(half_disc(box_size, stack.device) / width, **parameters)
-    transfer = torch.where(flipped, transfer.abs(), transfer)
     return replace(calibration, gain=calibration.gain * gain).whitened(values, transfer, planes, box_size)
+
+
+def corrected_images(
+    images: Any,
+    calibration: Calibration,
+    box_size: int,
+    device: Device | None,
+    *,
+    ctf: Mapping[str, Any] | None = None,
+    pixel_size: float | None = None,
+    shifts: Any = None,
+    gain: float | None = None,
+) -> torch.Tensor:
+    """Return `(B, box_size, box_size)` images for a model that takes no poses: cropped, centred by any `shifts`, and
+    phase-flipped by any `ctf`. The arguments are those of `particle_inputs`."""
+    arrays = _Arrays(images, calibration, box_size, device, pixel_size)
+    values = arrays.centred(shifts)
+    gain = _matching_gain(values, calibration, box_size) if gain is None else gain
+    if ctf is not None:
+        values = torch.where(arrays.transfer(ctf) < 0, -values, values)
+    return to_images(values * (gain * box_size / arrays.span), box_size, between_pixels=True)
+
+
+class _Arrays:
+    """A user's images, and the checks on what comes with them. `span` is the model's field of view, in their pixels."""
+
+    def __init__(
+        self, images: Any, calibration: Calibration, box_size: int, device: Device | None, pixel_size: float | None
+    ) -> None:
+        stack = _tensor("images", images, device)
+        if stack.ndim not in (2, 3) or stack.shape[-1] != stack.shape[-2] or not stack.numel():
+            raise ValueError(f"images has shape {tuple(stack.shape)}, but particles are (B, D, D).")
+        self.stack, self.calibration, self.box_size = stack.reshape(-1, *stack.shape[-2:]), calibration, box_size
+        self.span, width = float(stack.shape[-1]), calibration.field_of_view_angstrom
+        if width is None and pixel_size is None:  # the training data had no pixel size either
+            return
+        sizes = [] if pixel_size is None else self.each("pixel_size", pixel_size).unique().tolist()
+        if width is None or len(sizes) != 1 or not 0 < sizes[0] <= width / box_size * (1 + SAME_SPAN):
+            raise ValueError(f"pixel_size must be one number, in Å, and at most {(width or 0) / box_size:.4g}.")
+        self.span = width / sizes[0]
+
+    def each(self, name: str, values: Any, *shape: int) -> torch.Tensor:
+        """Return `(B, *shape)` values, one for each image."""
+        tensor, count = _tensor(name, values, self.stack.device), len(self.stack)
+        if tensor.shape != (count, *shape) and (tensor.shape != shape or (shape and count > 1)):
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {(count, *shape)}.")
+        return tensor.expand(count, *shape)
+
+    def centred(self, shifts: Any) -> torch.Tensor:
+        """Return the `(B, P)` complex half-disc values, moved by any shifts."""
+        values = from_rfft(cropped_spectra(self.stack, self.box_size, self.span))
+        if shifts is None:
+            return values
+        return values * shift_phases(self.each("shifts", shifts, 2) / self.span, self.box_size)
+
+    def transfer(self, ctf: Mapping[str, Any]) -> torch.Tensor:
+        """Return the `(B, P)` CTFs, which are positive for images that have been phase-flipped."""
+        if wrong := sorted(({*ctf} - {*CTF_FIELDS, *_OPTIONAL_CTF}) | ({*CTF_FIELDS} - {*ctf})):
+            raise ValueError(
+                f"ctf {'has' if wrong[0] in ctf else 'lacks'} {wrong[0]}. It needs {', '.join(CTF_FIELDS)}, and may "
+                f"have {', '.join(_OPTIONAL_CTF)}."
+            )
+        given = {**_OPTIONAL_CTF, "ctf_phase_flipped": self.calibration.phase_flipped, **ctf}
+        parameters = {name: self.each(name, values) for name, values in given.items()}
+        flipped = parameters.pop("ctf_phase_flipped")[:, None] != 0
+        _check_units(parameters)
+        frequencies = half_disc(self.box_size, self.stack.device) / (self.calibration.field_of_view_angstrom or 1)
+        transfer = contrast_transfer(frequencies, **parameters)
+        return torch.where(flipped, transfer.abs(), transfer)
 
 
 def _tensor(name: str, values: Any, device: Device | None) -> torch.Tensor:
@@ -94,7 +138,7 @@ def _tensor(name: str, values: Any, device: Device | None) -> torch.Tensor:
     return tensor.to(device)
 
 
-def _check_units(ctf: dict[str, torch.Tensor], rotations: torch.Tensor) -> None:
+def _check_units(ctf: dict[str, torch.Tensor]) -> None:
     if 0 < ctf["defocus_u"].median() < MIN_DEFOCUS_ANGSTROM:
         raise ValueError("defocus_u looks like µm, not Å. Multiply the defocus by 10,000.")
     for name, (low, high) in VALID_RANGES.items():
@@ -102,8 +146,6 @@ def _check_units(ctf: dict[str, torch.Tensor], rotations: torch.Tensor) -> None:
             raise ValueError(
                 f"{name} must be from {low:g} to {high:g}. Voltages are in kV, and contrasts are fractions."
             )
-    if (rotations @ rotations.mT - torch.eye(3, device=rotations.device)).abs().max() > 0.01:
-        raise ValueError("rotations must be rotation matrices. scipy's Rotation makes them from angles.")
 
 
 def _matching_gain(values: torch.Tensor, calibration: Calibration, box_size: int) -> float:

@@ -113,6 +113,19 @@ class SliceFit(NamedTuple):
         weights = torch.cat([torch.ones_like(nuisances[:, :1]), -nuisances, -coefficients.detach()], 1)
         return ratio + _VolumeGradient.apply(self.basis_table, self, weights)
 
+    def marginal_gradient(self, noise: torch.Tensor) -> torch.Tensor:
+        """Return `(B,)` zeros that give the basis volumes the gradient of the likelihood with c integrated out.
+
+        That is the gradient at a draw of c from its posterior, made here with `(B, K)` normal noise. It is
+        probabilistic PCA, and needs no encoder.
+        """
+        gram, matches = self.normal_equations()
+        lower = torch.linalg.cholesky_ex(gram + torch.eye(gram.shape[1], device=gram.device))[0]
+        whitened = torch.linalg.solve_triangular(lower, matches[..., None], upper=False) + noise[..., None]
+        drawn = torch.linalg.solve_triangular(lower.mT, whitened, upper=True)[..., 0]
+        ratio = self.basis_likelihood_ratio(drawn * self.contrast[:, None])
+        return ratio - ratio.detach()
+
 
 class _VolumeGradient(torch.autograd.Function):
     """Adds nothing, but gives the basis volumes their gradient: the misfit, backprojected with the coefficients."""

@@ -7,12 +7,13 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-VALUE_SCALES = ("by_type", "8_bit", "as_stored", "bright_level")
+VALUE_SCALES = ("by_type", "8_bit", "as_stored", "bright_level", "standardised")
 _OVERSHOOT = 1.25  # filters such as Lanczos resampling leave a picture's range by a little
 DIM_BITS = 14  # a 16-bit picture that needs no more may be a camera's 10-, 12- or 14-bit one
 _ORIENTED_BY = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
 _PHOTOMETRIC, _MIN_IS_WHITE = 262, 0
 _MOST_SATURATED = 0.02  # of an 8-bit slice; windowing leaves about 1%
+_MOST_BLACK = 0.2
 _USE_OUR_PIPELINE = "transformers' own image loader {}: import nuvit_hf, and give the pipeline a file's path."
 
 Pixels = TypeVar("Pixels", NDArray[Any], torch.Tensor)
@@ -83,15 +84,19 @@ def flattened(pixels: Pixels) -> Pixels:
     return (shown if kind == "f" else shown.round()).astype(pixels.dtype)
 
 
-def refuse_clipped(image: Any) -> None:
-    """Stop at a gray slice that was converted to RGB, and that shows the marks of having had more than 8 bits."""
+def refuse_clipped(image: Any, may_be_black: bool = True) -> None:
+    """Stop at a gray image that was converted to RGB, and that shows the marks of having had more than 8 bits.
+
+    A slice has a black ground, but in a particle's image much black means that negative values were cut off.
+    """
     if not isinstance(image, Image.Image) or image.mode != "RGB" or image.format is not None:
         return
     red, green, blue = np.reshape(image.histogram(), (3, 256))
     is_gray = (red == green).all() and (red == blue).all()
-    if is_gray and (red[255] > _MOST_SATURATED * red.sum() or not red[2:].any()):
+    is_cut = red[255] > _MOST_SATURATED * red.sum() or (not may_be_black and red[0] > _MOST_BLACK * red.sum())
+    if is_gray and (is_cut or not red[2:].any()):
         raise ValueError(
-            "This slice is saturated or blank, as a 16-bit or float file is once it is converted to RGB. "
+            "This image is saturated or blank, as a 16-bit or float file is once it is converted to RGB. "
             + _USE_OUR_PIPELINE.format("clips files to 8 bits")
         )
 
@@ -182,6 +187,7 @@ def full_scale(array: Pixels, value_scale: str, significant_bits: int | None = N
     "by_type" maps unsigned 8-bit and 16-bit integers to [0, 1] and leaves the rest alone. "8_bit", for models
     trained on pictures, also takes a picture held in a wider type. "as_stored" is for models trained on measurements.
     "bright_level" is for models trained on MRI data: the processor scales an image as it does a scan.
+    "standardised" is for particles without poses: it gives each image a mean of 0 and a standard deviation of 1.
     """
     if value_scale == "as_stored":
         if is_8_bit(array):
@@ -191,7 +197,7 @@ def full_scale(array: Pixels, value_scale: str, significant_bits: int | None = N
             )
         return 1.0
     dtype = stored_type(array)
-    if dtype == np.bool_ or value_scale == "bright_level":
+    if dtype == np.bool_ or value_scale in ("bright_level", "standardised"):
         return 1.0
     if significant_bits and is_wide_integer(array):
         return _stated_top(array, significant_bits)

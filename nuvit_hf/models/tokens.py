@@ -21,6 +21,8 @@ class Tokenizer(nn.Module):
         needs_poses: Whether it reads particles with poses and CTFs, in place of images.
         reads_spectrum: Whether images are sampled on the config's grid for it.
         has_summary_token: Whether its first token describes the whole input, and so serves as the CLS token.
+        turns_with_image: Whether its tokens form a ring that a turn of the image rolls. Images are then sampled within
+            a disc, and attention sees differences of angle in place of positions.
     """
 
     inputs: ClassVar[tuple[str, ...]]
@@ -28,6 +30,7 @@ class Tokenizer(nn.Module):
     needs_poses: ClassVar[bool] = False
     reads_spectrum: ClassVar[bool] = False
     has_summary_token: ClassVar[bool] = False
+    turns_with_image: ClassVar[bool] = False
 
     @classmethod
     def check(cls, config: NUViTConfig) -> None:

@@ -9,23 +9,14 @@ import torch
 from torch import nn
 
 from .cache import cached_tables
-from .devices import constant, full_precision
 from .grids import Grid, describe_descriptor
 from .tokens import Tokenizer, require_divisible
 from .transform import conform, sample_spectrum
-from .wave_packets import Band, wave_packets
 
 if TYPE_CHECKING:
     from .configuration_nuvit import NUViTConfig
 
-# A 3 × 3 matrix, row by row, from RGB to brightness, red against blue, and green against both.
-_OPPONENT_COLOURS = (1 / 3, 1 / 3, 1 / 3, 1.0, 0.0, -1.0, -0.75, 1.5, -0.75)
 _AMPLITUDE_FLOOR = 1e-4  # below this, a phase is rounding error
-_PACKET_FLOOR = 0.02  # in standard deviations of the pixels; about the noise of an 8-bit picture
-_TYPICAL_PACKET = 0.075  # dividing by it brings the packets' logarithms near 0
-# In radians per pixel, where Nyquist is π. The finest wedges fill the top octave of the grid, and the low-pass disc
-# keeps what a map at half the resolution can hold.
-_FINEST_FREQUENCY, _LOW_PASS_WIDTH = 2.2, 0.9
 
 
 def _patches(values: torch.Tensor, size: int) -> torch.Tensor:
@@ -34,7 +25,8 @@ def _patches(values: torch.Tensor, size: int) -> torch.Tensor:
     return blocks.permute(0, 2, 4, 1, 3, 5, 6).flatten(3).flatten(1, 2)
 
 
-def _cell_centres(side: int, device: torch.device) -> torch.Tensor:
+def cell_centres(side: int, device: torch.device) -> torch.Tensor:
+    """Return the `(side², 2)` centres (y, x) of a square's equal cells, row by row, within ±1."""
     axis = (torch.arange(side, device=device) * 2 + 1) / side - 1
     return torch.stack(torch.meshgrid(axis, axis, indexing="ij"), -1).flatten(0, 1)
 
@@ -87,7 +79,7 @@ class PixelTokens(ImageTokenizer):
         if images.is_complex():
             raise ValueError("Pixel tokens take real images. For complex ones, choose another token_kind.")
         tokens = self.projection(_patches(images[..., None], size).to(self.projection.weight.dtype))
-        return tokens, _cell_centres(images.shape[-1] // size, images.device)
+        return tokens, cell_centres(images.shape[-1] // size, images.device)
 
 
 class GridTokenizer(ImageTokenizer):
@@ -169,105 +161,3 @@ class SpectralTokens(GridTokenizer):
         if self.channel_embedding is not None:
             tokens = tokens + self.channel_embedding.weight[:, None]
         return tokens.flatten(1, 2), _patch_frequencies(grid, size, spectra.device).repeat(2, 1)
-
-
-class LocalLayer(nn.Module):
-    """A pre-norm residual layer that mixes each place of a `(B, width, side, side)` map with its neighbours."""
-
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.layernorm = nn.LayerNorm(width, eps=eps)
-        self.convolution = nn.Conv2d(width, width, 3, padding=1, bias=False)
-
-    def forward(self, values: torch.Tensor) -> torch.Tensor:
-        normalised = self.layernorm(values.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-        return values + self.convolution(nn.functional.gelu(normalised))
-
-
-class WavePacketTokens(GridTokenizer):
-    """One token for each place in the image, made from the wave packets around it.
-
-    Every token has 2 × 2 cells. A cell projects the packets of all scales that lie in it, and a token the cells in and
-    beside it. Colour is read as brightness and two differences, and the finest scale sees brightness alone.
-    """
-
-    settings = (
-        *GridTokenizer.settings,
-        *("num_scales", "num_orientations", "stem_size", "num_cell_layers", "num_token_layers"),
-    )
-
-    def __init__(self, config: NUViTConfig) -> None:
-        super().__init__(config)
-        cells, turns = 2 * config.image_size // config.patch_size, 2 if config.full_turn else 1
-        # The finest packets lie two pixels apart, or further on a narrower grid. This many fit across a cell.
-        finest = config.patch_size * config.max_frequency / 4
-        steps = [max(1, round(finest / 2**scale)) for scale in range(config.num_scales)]
-        self.low_pass = Band(_LOW_PASS_WIDTH * config.max_frequency, 0, cells * steps[0])
-        self.bands = [
-            Band(_FINEST_FREQUENCY * config.max_frequency / 2**scale, config.num_orientations, cells * step)
-            for scale, step in enumerate(steps)
-        ]
-        self.fine_channels = 1 if config.num_channels == 3 else config.num_channels
-        widths = [turns * config.num_orientations * config.num_channels] * config.num_scales
-        widths[0] = turns * (config.num_channels + config.num_orientations * self.fine_channels)
-        self.cells = nn.ModuleList(
-            nn.Conv2d(width, config.stem_size, step + 2 * (step > 1), step, int(step > 1))
-            for width, step in zip(widths, steps, strict=True)
-        )
-        self.projection = nn.Conv2d(config.stem_size, config.hidden_size, 3, stride=2, padding=1)
-        self.cell_layers, self.token_layers = (
-            nn.Sequential(*(LocalLayer(width, config.layer_norm_eps) for _ in range(count)))
-            for width, count in [
-                (config.stem_size, config.num_cell_layers),
-                (config.hidden_size, config.num_token_layers),
-            ]
-        )
-        self.layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
-
-    @classmethod
-    def check(cls, config: NUViTConfig) -> None:
-        super().check(config)
-        shells, angles = config.num_shells, config.num_angles
-        radial_steps = shells if config.grid_kind == "polar" else min(shells, angles) // 4
-        if 2**config.num_scales > radial_steps or 2 * config.num_orientations > angles:
-            raise ValueError(
-                f"A grid of {shells} × {angles} is too coarse for these wave packets. "
-                "Raise num_shells and num_angles, or lower num_scales and num_orientations."
-            )
-
-    @classmethod
-    def scaled_grid(cls, num_shells: int, num_angles: int, factor: float) -> dict[str, int]:
-        """Keep the grid's density, since a packet is an integral over it."""
-        return {"num_shells": round(num_shells * factor), "num_angles": round(num_angles * factor)}
-
-    def features(self, spectra: torch.Tensor, grid: Grid) -> list[torch.Tensor]:
-        """Map `(B, C, shells, angles, 2)` spectra to one `(B, features, side, side)` map per scale.
-
-        The features are the packets' log moduli. The first map starts with the signed low-pass image.
-        """
-        count, flat = spectra.shape[0], spectra.flatten(2)
-        if self.config.num_channels == 3:
-            flat = constant(flat.device, flat.dtype, *_OPPONENT_COLOURS).view(3, 3) @ flat
-        table = flat.permute(2, 1, 0).contiguous()
-
-        def as_map(values: torch.Tensor) -> torch.Tensor:
-            """`(F, side, side, C · B)` to `(B, side, side, F · C)`."""
-            return values.unflatten(-1, (-1, count)).permute(4, 1, 2, 0, 3).flatten(3)
-
-        maps = []
-        for scale, band in enumerate(self.bands):
-            packets = wave_packets((table if scale else table[:, : self.fine_channels]).flatten(1), grid, band)
-            power = torch.addcmul(packets[:, 0].square(), packets[:, 1], packets[:, 1])
-            maps.append(as_map((power + _PACKET_FLOOR**2).log() / 2 - math.log(_TYPICAL_PACKET)))
-        low_pass = wave_packets(table.flatten(1), grid, self.low_pass)[0, : 2 if grid.full_turn else 1]
-        maps[0] = torch.cat([as_map(low_pass), maps[0]], -1)
-        return [values.contiguous().permute(0, 3, 1, 2) for values in maps]  # channels last, which convolves fastest
-
-    def embed(self, spectra: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
-        with full_precision(spectra):
-            maps = self.features(spectra, grid)
-        dtype = self.layernorm.weight.dtype
-        first, *rest = (cell(values.to(dtype)) for cell, values in zip(self.cells, maps, strict=True))
-        cells = nn.functional.gelu(self.cell_layers(sum(rest, first)))
-        tokens = self.token_layers(self.projection(cells)).permute(0, 2, 3, 1)
-        return self.layernorm(tokens.flatten(1, 2)), _cell_centres(tokens.shape[1], tokens.device)

@@ -97,16 +97,16 @@ def _plan(grid: Grid, band: Band, device: torch.device) -> _Plan:
     return _Plan(spread, torch.tensor(synthesis.reshape(2 * band.side, 2 * box), dtype=torch.float32, device=device))
 
 
-def wave_packets(table: torch.Tensor, grid: Grid, band: Band) -> torch.Tensor:
+def wave_packets(table: torch.Tensor, grid: Grid, band: Band, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Evaluate one band's packets, each up to a phase that depends only on its position (none for a low-pass band).
 
     Args:
         table: `(shells · angles · 2, N)` float32 unitary spectra of N images, real and imaginary parts interleaved.
     Returns:
-        `(wedges, 2, side, side, N)` real and imaginary parts, in the units of the pixels.
+        `(wedges, 2, side, side, N)` real and imaginary parts in `dtype`, in the units of the pixels.
     """
     plan, count = _plan(grid, band, table.device), table.shape[1]
-    length = plan.synthesis.shape[1]
-    along_x = plan.synthesis @ plan.spread.apply(table).view(-1, length, count)
-    along_y = plan.synthesis @ along_x.view(-1, length, band.side * count)
+    synthesis, length = plan.synthesis.to(dtype), plan.synthesis.shape[1]
+    along_x = synthesis @ plan.spread.apply(table).to(dtype).view(-1, length, count)
+    along_y = synthesis @ along_x.view(-1, length, band.side * count)
     return along_y.view(-1, 2, band.side, band.side, count)

@@ -10,6 +10,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.report.score_notes import score_notes
 
 _REGISTERING = "import nuvit_hf  # holds the model's code\n"
@@ -60,11 +61,19 @@ def describe_training(record: dict[str, Any]) -> str:
 
 
 def model_card(
-    name: str, config: NUViTConfig, parameters: int, record: dict[str, Any] | None, about: About, with_code: bool
+    name: str,
+    config: NUViTConfig,
+    processor: NUViTImageProcessor,
+    parameters: int,
+    record: dict[str, Any] | None,
+    about: About,
+    with_code: bool,
 ) -> str:
     """Return a README with Hub metadata. `name` is what its snippet loads; a model that no run made has no record."""
     is_classifier = config.architectures == ["NUViTForImageClassification"]
-    takes_particles = config.tokens.needs_poses or bool(config.map_layout)
+    takes_poses = config.tokens.needs_poses or bool(config.map_layout)
+    corrections = ["shifts"] * processor.centre_by_shifts + ["CTFs"] * processor.flip_phases
+    takes_particles = takes_poses or bool(corrections)
     dataset = about.dataset or (record and record.get("hub_data"))
     scores = about.results or (record["results"] if record and is_classifier else {})
     if config.num_labels <= 5:  # stored results may hold a top-5, which cannot be wrong
@@ -85,7 +94,7 @@ def model_card(
         library_name="transformers",
         license=about.license,
         pipeline_tag="image-classification" if is_classifier and not takes_particles else None,
-        tags=["nuvit", "custom_code", *(["cryo-em"] if takes_particles else [])],
+        tags=["nuvit", "custom_code", *(["cryo-em"] if takes_particles or processor.particle_calibration else [])],
         datasets=[dataset] if dataset and "/" in dataset else None,
         model_name=name.rpartition("/")[2],
         eval_results=results or None,
@@ -106,6 +115,8 @@ def model_card(
         metrics=list(dict.fromkeys(metric for row in scores.values() for metric in row)),
         is_classifier=is_classifier,
         takes_particles=takes_particles,
+        takes_poses=takes_poses,
+        corrections=corrections,
         training=record and describe_training(record),
         is_fine_tuned=record and record.get("start"),
     )

@@ -21,3 +21,18 @@ def score_notes(record: Mapping[str, Any]) -> list[str]:
             "from what the images show. Save all classes in the same way."
         )
     return notes
+
+
+def describe_trials(trials: Mapping[str, Any]) -> list[str]:
+    """Return sentences on what a run's short trials found, and what they chose."""
+    if not trials:
+        return []
+    scores = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in trials["balanced_accuracy"].items())
+    lines = [f"Trials of {trials['steps']:,} steps, by balanced validation accuracy: {scores}."]
+    if trials["unsafe"]:
+        lines.append(f"Changes that make some classes harder to tell apart: {', '.join(trials['unsafe'])}.")
+    changes = ", ".join(name for name in trials["augmentation"] if name != "calm_fraction")
+    return [
+        *lines,
+        f"Chosen: {trials['tokens']}, with {f'augmentation by {changes}' if changes else 'no further augmentation'}.",
+    ]

@@ -82,7 +82,8 @@ class Steps(torch.utils.data.Dataset):
     def _read(self, index: int) -> Batch:
         step, part = divmod(index, self.parts)
         whole = self._order[step * self.batch_size :][: self.batch_size]
-        own = whole[part :: self.parts]
+        size = math.ceil(self.batch_size / self.parts)
+        own = whole[part * size :][:size]  # in one piece, which keeps the groups of batch norm together
         positions = own if len(own) else whole[:1]  # a process with nothing to do still has to take the step
         batch = self.examples.__getitems__(positions)
         draws = np.repeat(self._draws[positions], np.asarray(batch.get("slice_counts", 1)), 0)

@@ -5,34 +5,47 @@ from typing import NamedTuple
 
 import torch
 
+from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.train.hardware import fastest_precision, is_large
 from nuvit_hf.train.recipe import Settings
 
 
 class ImageRow(NamedTuple):
-    """Settings for images of up to `max_side` pixels. A run sees about `examples_seen` images."""
+    """Settings for images of up to `max_side` pixels. A run sees about `examples_seen` images.
+
+    `width` and `layers` are those of a transformer on patches, and `pyramid` has the settings for wave packets.
+    """
 
     max_side: float
     image_size: int
     tokens_per_side: int
     width: int
     layers: int
-    stem_size: int
     examples_seen: int
     max_epochs: int
     max_batch: int
-    local_layers: int = 0
+    pyramid: Settings
 
 
+def _pyramid(widths: tuple[int, int, int], depths: tuple[int, int, int], orientations: int = 6) -> Settings:
+    """Name the widths on half cells, cells and tokens, and the layers on cells, on tokens and with attention."""
+    names = ("fine_stem_size", "stem_size", "hidden_size", "num_cell_layers", "num_token_layers", "num_hidden_layers")
+    return dict(zip(names, (*widths, *depths), strict=True)) | {"num_orientations": orientations}
+
+
+# Within a CPU's few minutes, time spent on attention behind the pyramid is better spent on more images.
 _SMALL = (
-    ImageRow(47, 32, 4, 96, 2, 64, 500_000, 40, 128),
-    ImageRow(math.inf, 64, 8, 64, 2, 32, 80_000, 100, 64, local_layers=1),
+    ImageRow(47, 32, 4, 96, 2, 500_000, 40, 128, _pyramid((0, 64, 128), (2, 1, 0))),
+    ImageRow(math.inf, 64, 8, 64, 2, 80_000, 100, 64, _pyramid((16, 32, 128), (1, 1, 0), orientations=4)),
 )
+_LARGE_PYRAMID = _pyramid((64, 128, 192), (2, 2, 2))
 _LARGE = (
-    ImageRow(47, 32, 8, 192, 6, 96, 4_000_000, 100, 512),
-    ImageRow(95, 64, 8, 192, 6, 96, 4_000_000, 100, 512),
-    ImageRow(math.inf, 128, 8, 192, 6, 96, 4_000_000, 100, 256),
+    ImageRow(47, 32, 4, 192, 6, 4_000_000, 100, 512, _LARGE_PYRAMID),
+    ImageRow(95, 64, 8, 192, 6, 4_000_000, 100, 512, _LARGE_PYRAMID),
+    ImageRow(math.inf, 128, 8, 192, 6, 4_000_000, 100, 256, _LARGE_PYRAMID),
 )
+_WHOLE_STEM = {"num_scales", "stem_size", "num_cell_layers", "num_token_layers"}
+_OBJECT_RINGS = 16  # to which a grid for one object is cut; noise swamps a particle's finer detail
 _HEAD_WIDTH = 24
 _MIN_STEPS, _ENOUGH_STEPS = 100, 1200
 
@@ -42,7 +55,9 @@ def encoder_settings(width: int, layers: int) -> Settings:
     return {
         "hidden_size": width,
         "num_hidden_layers": layers,
-        "num_attention_heads": next(n for n in range(max(1, width // _HEAD_WIDTH), 0, -1) if width % n == 0),
+        "num_attention_heads": next(
+            n for n in range(max(1, width // _HEAD_WIDTH), 0, -1) if width % (2 * n) == 0 or n == 1
+        ),
         "intermediate_size": 2 * width,
         "initializer_range": 0.05,
         "pooling": "mean",
@@ -62,6 +77,23 @@ def image_row(side: int, device: torch.device) -> ImageRow:
     return next(row for row in (_LARGE if is_large(device) else _SMALL) if side <= row.max_side)
 
 
+def _spoke_model(model: Settings, chosen: Settings) -> Settings:
+    """Return the settings of spoke tokens for the `model`'s images, around those that are already `chosen`."""
+    stem, size = chosen.get("spoke_stem", "both"), model["image_size"]
+    is_object = stem == "object"
+    reach = chosen.get("max_frequency", min(1.0, round(2 * _OBJECT_RINGS / size, 2)) if is_object else 0.9)
+    spokes = chosen.get("num_spokes", 32 if stem == "both" else 16)
+    step = max(1, spokes) * (2 if stem == "peaks" else 1)
+    angles = step * math.ceil(size * reach / (1.1 if is_object else 0.9) / step) * (2 if model["full_turn"] else 1)
+    settings = encoder_settings(chosen.get("hidden_size", 96), 1 if is_object else 2)
+    settings |= {"spoke_stem": stem, "num_spokes": spokes, "max_frequency": reach, "num_angles": angles}
+    settings["num_shells"] = math.ceil(size * reach / (2 if is_object else 1.8))
+    if stem != "peaks":
+        harmonics = max(2, min(12, round(0.4 * size * reach)))
+        settings |= {"stem_size": 256, "num_harmonics": harmonics, "num_token_layers": int(is_object)}
+    return settings
+
+
 def image_model(row: ImageRow, chosen: Settings) -> Settings:
     """Return the settings of an encoder of images, built around those that are already `chosen`."""
     model: Settings = {
@@ -70,7 +102,18 @@ def image_model(row: ImageRow, chosen: Settings) -> Settings:
         "token_kind": "wave_packets",
         "full_turn": False,
     }
-    model |= encoder_settings(chosen.get("hidden_size", row.width), row.layers) | chosen
+    model |= chosen
+    if model["token_kind"] == "spokes":
+        return model | _spoke_model(model, chosen) | chosen
+    own: Settings = {"hidden_size": row.width}
+    if model["token_kind"] == "wave_packets":
+        # A recipe that spells out the whole stem gets `NUViTConfig`'s kind, as the same settings would there.
+        kind = chosen.get("stem_kind", NUViTConfig.stem_kind if _WHOLE_STEM.issubset(chosen) else "pyramid")
+        flat = {name: row.pyramid[name] for name in ("stem_size", "num_cell_layers", "num_token_layers")}
+        own = (row.pyramid if kind == "pyramid" else own | flat) | {"stem_kind": kind}
+        if chosen.get("pooling") == "cls":  # which sees the tokens only through attention
+            own["num_hidden_layers"] = row.layers
+    model |= encoder_settings((own | chosen)["hidden_size"], row.layers) | own | chosen
     size = model["image_size"]
     sampled_side = max(
         8, size * model.get("max_frequency", 1)
@@ -89,6 +132,5 @@ def image_model(row: ImageRow, chosen: Settings) -> Settings:
             math.ceil(sampled_side * 1.5) * (2 if model["full_turn"] else 1),
         )
         derived |= {"num_shells": angles if model.get("grid_kind") == "cartesian" else shells, "num_angles": angles}
-        derived |= {"num_scales": max(1, round(math.log2(sampled_side / 8))), "stem_size": row.stem_size}
-        derived |= {"num_cell_layers": row.local_layers, "num_token_layers": row.local_layers}
-    return model | derived
+        derived |= {"num_scales": max(1, round(math.log2(sampled_side / 8)))}
+    return model | derived | chosen

@@ -34,6 +34,7 @@ class Survey(NamedTuple):
     """What a sample of the data looks like. `side` is the median side in pixels.
 
     `kind` is "images", "scans" for MRI data, "particles", or "posed_particles" for particles with poses and CTFs.
+    `has_shifts` and `has_ctf` say what a particle file holds.
     """
 
     kind: str
@@ -42,6 +43,8 @@ class Survey(NamedTuple):
     value_scale: str
     is_complex: bool
     num_slices: int = 1
+    has_shifts: bool = False
+    has_ctf: bool = False
 
     @property
     def is_particles(self) -> bool:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from nuvit_hf.train.stages import writing_tensors
 
 _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10
+_SETTLING_STEPS = (2, 12)  # before each validation, and at the end
 _CLOCKS = {"seconds": time.monotonic, "core_seconds": time.process_time}
 History = list[dict[str, float]]
 
@@ -106,6 +108,11 @@ class _Trainer(Trainer):
 
     task: Task
     in_bfloat16: bool
+    settle_norms: Callable[[int], None]
+
+    def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        self.settle_norms(_SETTLING_STEPS[0])
+        return super().evaluate(*arguments, **options)
 
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
         batch = dict(inputs)
@@ -143,7 +150,7 @@ def _arguments(
         dataloader_pin_memory=device.type == "cuda",
         accelerator_config={"non_blocking": device.type == "cuda"},
         ddp_find_unused_parameters=False,
-        ddp_broadcast_buffers=False,  # none of them changes in training
+        ddp_broadcast_buffers=False,  # only batch norm's change in training, and `_settle_norms` replaces those
         disable_tqdm=True,
         report_to="none",
     )
@@ -159,6 +166,27 @@ def _without_bars() -> Iterator[None]:
     finally:
         if were_on:
             transformers_logging.enable_progress_bar()
+
+
+@torch.no_grad()
+def _settle_norms(model: PreTrainedModel, train_set: BatchedArrays, batch_size: int, seed: int, steps: int) -> None:
+    """Give batch norm the statistics of a fixed sample of unchanged examples, in at most this many batches.
+
+    Its running ones lag behind the weights, and depend on which parts of the batches a process took.
+    """
+    if not (norms := [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]):
+        return
+    model.eval()
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.train().momentum = None  # a plain mean
+    order = np.random.default_rng(seed).permutation(len(train_set))
+    for step in range(min(steps, max(1, len(order) // batch_size))):
+        batch = train_set.__getitems__(order[step * batch_size :][:batch_size])
+        model(**{name: values.to(model.device) for name, values in batch.items() if name != "labels"})
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.eval().momentum = momentum
 
 
 def fit(
@@ -197,6 +225,7 @@ def fit(
             optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),
         )
         trainer.task, trainer.in_bfloat16 = task, schedule.precision == "bfloat16"
+        trainer.settle_norms = partial(_settle_norms, model, train_set, schedule.batch_size, recipe.seed)
         trainer.remove_callback(PrinterCallback)
         try:
             with enough_memory(advice), writing_tensors(folder):
@@ -204,4 +233,5 @@ def fit(
         finally:
             monitor.bar.close()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()  # undoes a launcher's mixed precision
+    trainer.settle_norms(_SETTLING_STEPS[1])
     return trainer.state.log_history

@@ -13,7 +13,16 @@ from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.train.saved_models import load_model
 
 _TOLERANCE = 0.01  # of the logits' spread
-_PROCESSING = ("image_mean", "image_std", "value_scale", "significant_bits", "bright_level", "size")
+_PROCESSING = (
+    "image_mean",
+    "image_std",
+    "value_scale",
+    "significant_bits",
+    "bright_level",
+    "size",
+    "centre_by_shifts",
+    "flip_phases",
+)
 _RESIZING = {
     "bilinear": "Stretch the whole image to size, with no crop or padding, by antialiased bilinear interpolation in "
     "floating point, as Pillow's BILINEAR does in mode F. OpenCV's INTER_LINEAR does not antialias.",
@@ -26,8 +35,8 @@ def export(model: str | Path, out: str | Path) -> float:
     """Write a graph from normalised `pixel_values`, `(batch, C, size, size)`, to `logits`.
 
     Its metadata says, as JSON, how to make those from an image ("value_scale", "significant_bits", "bright_level",
-    "size", "resizing", "image_mean" and "image_std") and names the "classes". The file is kept only if onnxruntime
-    agrees with torch on it.
+    "size", "resizing", "image_mean" and "image_std"; for particles also "centre_by_shifts" and "flip_phases") and names
+    the "classes". The file is kept only if onnxruntime agrees with torch on it.
 
     Returns:
         The largest difference between their logits on random images.

@@ -101,6 +101,8 @@ def write_model(model: str | Path, folder: Path, name: str, about: About | None,
         card = moved_card(own_card.read_text(encoding="utf-8", errors="surrogateescape"), name)
     else:
         record = read_record(Path(model))
-        card = model_card(name, network.config, network.num_parameters(), record, about or About(), with_code)
+        card = model_card(
+            name, network.config, processor, network.num_parameters(), record, about or About(), with_code
+        )
     (folder / "README.md").write_text(card, encoding="utf-8", errors="surrogateescape")
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)

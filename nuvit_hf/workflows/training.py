@@ -1,6 +1,7 @@
 """`nuvit train`: labelled data in, a run folder out."""
 
 import logging
+from functools import cache
 from pathlib import Path
 from typing import Unpack
 
@@ -9,19 +10,20 @@ from numpy.typing import NDArray
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.copies import KNOWN_EXAMPLES, find_copies, splits_to_score, too_many_copies
-from nuvit_hf.classify.fitting import ClassifierFitting, Pretrained, resolve_recipe
+from nuvit_hf.classify.fitting import ClassifierFitting, Pretrained, candidate_recipes
 from nuvit_hf.classify.inference import Answers
 from nuvit_hf.classify.loading import hub_name, load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe, needs_refit
 from nuvit_hf.classify.report import classification_report
 from nuvit_hf.classify.shortcuts import find_shortcuts
+from nuvit_hf.classify.trials import choose_by_trials
 from nuvit_hf.cryoem.image_checksums import require_same_images
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions
-from nuvit_hf.io.run_records import TRAINED_ON, Record
+from nuvit_hf.io.run_records import TRAINED_ON, Record, write_record
 from nuvit_hf.metrics.classification import FEWEST_GROUPS, score_intervals, score_rankings
 from nuvit_hf.models.devices import Device
-from nuvit_hf.report.score_notes import score_notes
+from nuvit_hf.report.score_notes import describe_trials, score_notes
 from nuvit_hf.train.examples import Examples
 from nuvit_hf.train.hardware import enough_memory
 from nuvit_hf.train.loop import History
@@ -53,7 +55,8 @@ def train(
     Args:
         data: A Hub name, with ":config" if it has several; parquet files, class folders, a table of files,
             OASIS-1, or a particle file.
-        recipe: A YAML file or a mapping. What it leaves out comes from the tables in `train/defaults.py`.
+        recipe: A YAML file or a mapping. What it leaves out comes from the tables in `train/defaults.py`,
+            and from short trials if it says nothing of the tokens and the augmentation.
         from_model: A model to fine-tune. Its architecture replaces the default one.
         label_column, group_by, seed, gradient_accumulation_steps: Override the recipe's.
         device: Such as "cpu", "cuda", "cuda:1" or "mps". By default a GPU, if there is one.
@@ -71,9 +74,10 @@ def train(
         found = load_splits(data, ColumnChoice(known.data.label_column, known.data.group_by), out, **files)
         splits = splits_to_score(found, str(data), known.data.validation_fraction, known.seed)
         start = None if from_model is None else Pretrained(from_model)
-        resolved = begun or resolve_recipe(
-            _with_refit(given, found, splits, data), splits["train"], recipe, chosen, start
+        candidates = cache(
+            lambda: candidate_recipes(_with_refit(given, found, splits, data), splits["train"], recipe, chosen, start)
         )
+        resolved = begun or next(iter(candidates().values()))
         identity = {
             "task": "classification",
             "data": {name: {"count": len(x), "fingerprint": x.fingerprint()} for name, x in splits.items()},
@@ -86,13 +90,28 @@ def train(
                 return record["results"] if is_main() else {}
             counts = ", ".join(f"{len(examples):,} {name}" for name, examples in splits.items())
             logger.info("Data: %s examples in %d classes", counts, len(splits["train"].classes))
-            logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
             # The test split is decoded too, so that a bad file stops the run now.
             fitting = ClassifierFitting(splits, resolved, out / CHECKPOINTS, chosen, start)
             pixel_keys = fitting.pixel_keys()
             copies = find_copies({name: x.keys for name, x in splits.items()}, pixel_keys)
             if copies["validation"].all():
                 raise too_many_copies(data)
+            if resolved.trials and "trials" not in record:
+                size = fitting.processor.size
+                resolved, trials = choose_by_trials(
+                    candidates(),
+                    given.leaves_augmentation_open,
+                    fitting,
+                    ~copies["validation"],
+                    out / CHECKPOINTS / "trials",
+                )
+                record = record | {"recipe": resolved.model_dump(), "trials": trials}
+                on_main(lambda: write_record(out, record))
+                fitting = fitting.for_recipe(resolved, out / CHECKPOINTS)
+                pixel_keys = fitting.pixel_keys() if fitting.processor.size != size else pixel_keys
+            for line in describe_trials(record.get("trials", {})):
+                logger.info(line)
+            logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
             record = record | {
                 "hub_data": hub_name(data),
                 "grouped_by": list(splits["train"].grouped_by),

@@ -246,3 +246,6 @@ def test_a_parquet_files_own_column_of_splits_is_used(tmp_path):
         name: [np.max(x) for x in own.source.map_items(np.asarray, own.rows, False)] for name, own in found.items()
     }
     assert shades == {"test": [0, 1], "train": [2, 3, 4, 5]}
+    datasets.Dataset.from_dict(cells | {"split": ["holdout"] * 2 + ["train"] * 4}).to_parquet(tmp_path / "odd.parquet")
+    with pytest.raises(InputError, match="a row's split is 'holdout'"):
+        load_splits(tmp_path / "odd.parquet", ColumnChoice())

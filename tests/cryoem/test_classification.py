@@ -60,11 +60,62 @@ def test_the_saved_model_takes_spectra_and_asks_for_poses(run, project):
             call()
 
 
-def test_without_poses_the_images_alone_are_used(project, tmp_path):
-    star = project(count=200, edit=lambda table: table.drop(columns=POSES).assign(kind=table.rlnDefocusU > 3e4))
+def without_poses(table):
+    return table.drop(columns=POSES)
+
+
+@pytest.fixture(scope="module")
+def blind_run(project, tmp_path_factory):
+    out, star = tmp_path_factory.mktemp("blind"), project(count=1500, noise=0.01, edit=without_poses)
+    recipe = {"model": {"hidden_size": 48, "stem_size": 64}, "training": {"epochs": 8, "batch_size": 64}}
+    return out, star, train(star, out, recipe)
+
+
+def test_without_poses_spoke_tokens_learn_the_states(blind_run):
+    config = AutoModelForImageClassification.from_pretrained(blind_run[0]).config
+    assert (config.token_kind, config.find_centre) == ("spokes", False)
+    assert blind_run[2]["validation"]["accuracy"] > 0.75
+
+
+@pytest.mark.parametrize("kind", [{}, {"flipped": True}, {"premultiplied": True}])
+def test_a_particle_is_centred_and_phase_flipped_once(project, blind_run, kind):
+    """One round spot, however moved and defocused, comes out round about the middle, with no negative Fourier value."""
+    star = project(count=30, noise=1e-5, body=np.zeros((1, 3)), edit=without_poses, **kind)
+    processor = AutoImageProcessor.from_pretrained(blind_run[0])
+    batch = next(ParticleSource(read_particles(star)).inputs([np.arange(30)], processor, torch.device("cpu")))
+    images = batch["pixel_values"][:, 0].numpy()
+    np.testing.assert_allclose(np.rot90(images, axes=(1, 2)), images, atol=0.01 * images.max())
+    k = np.fft.fftfreq(24)
+    spectra = (np.fft.fft2(images) * np.exp(2j * np.pi * 11.5 * (k[:, None] + k))).real
+    assert spectra.min() > -0.01 * spectra.max()
+
+
+def test_a_model_of_corrected_particles_takes_arrays_and_refuses_what_it_cannot_correct(blind_run, project):
+    out, star, _ = blind_run
+    model, processor = AutoModelForImageClassification.from_pretrained(out), AutoImageProcessor.from_pretrained(out)
+    particles = read_particles(star).subset(range(5))
+    images, arguments = particles.read_images(range(5)), particle_arguments(particles)
+    scores = model(**processor(images, **arguments)).logits.softmax(1).max(1).values
+    np.testing.assert_allclose(scores.detach(), [row["score"] for row in predict(out, star)[:5]], atol=1e-3)
+    for call in (lambda: processor(images[0]), lambda: processor(images, **arguments | {"shifts": None})):
+        with pytest.raises(ValueError, match="`shifts` and `ctf`"):
+            call()
+    for columns, setting in [
+        (["rlnOriginXAngst", "rlnOriginYAngst"], "centre_by_shifts"),
+        (["rlnDefocusU"], "flip_phases"),
+    ]:
+        with pytest.raises(InputError, match=f"lacks.*data.{setting}: false"):
+            predict(out, project(count=20, edit=lambda table, columns=columns: table.drop(columns=POSES + columns)))
+
+
+def test_with_no_shifts_and_no_ctf_the_images_alone_are_used(project, tmp_path):
+    star = project(
+        count=200, edit=lambda table: table[["rlnImageName", "rlnOpticsGroup"]].assign(kind=table.rlnDefocusU > 3e4)
+    )
     recipe = {"model": {"image_size": 16, "hidden_size": 24}, "training": {"epochs": 1}}
     train(star, tmp_path / "run", recipe, label_column="kind")
-    mrcfile.write(tmp_path / "one.mrc", read_particles(star).read_images([3])[0])
+    assert AutoModelForImageClassification.from_pretrained(tmp_path / "run").config.find_centre
+    mrcfile.write(tmp_path / "one.mrc", 40 * read_particles(star).read_images([3])[0] + 7)
     alone, in_stack = predict(tmp_path / "run", tmp_path / "one.mrc")[0], predict(tmp_path / "run", star)[3]
     assert alone["label"] == in_stack["label"] in ("True", "False")
     assert alone["score"] == pytest.approx(in_stack["score"], abs=1e-3)

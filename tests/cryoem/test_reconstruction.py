@@ -243,3 +243,16 @@ def test_latent_scores_tell_a_ring_from_a_folded_one():
     labels = np.arange(400) % 4
     assert cluster_scores(ring + 9.0 * labels[:, None], labels) == {"ari": 1, "ami": 1}
     assert abs(cluster_scores(ring, labels)["ari"]) < 0.02
+
+
+def test_spoke_tokens_find_the_states_without_seeing_a_pose(project, tmp_path):
+    star = project(count=1500, noise=0.02)
+    model = {"token_kind": "spokes", "image_size": 16, "num_volumes": 3, "latent_size": 2, "hidden_size": 48}
+    recipe = {
+        "model": model | {"stem_size": 64},
+        "training": {"epochs": 10, "batch_size": 64},
+        "maps": {"num_changes": 2},
+    }
+    assert reconstruct(star, tmp_path / "run", recipe, analysis=False)["variability_found"]
+    states = read_particles(star).column("rlnClassNumber")
+    assert abs(np.corrcoef(embed(tmp_path / "run", star)[:, 0], states)[0, 1]) > 0.5

@@ -84,7 +84,7 @@ def test_a_run_resumes_on_other_hardware_with_the_recipe_that_it_began_with(trai
         workflows.train(data, tmp_path, {"model": recipe["model"]})
     monkeypatch.setattr(defaults, "fastest_precision", lambda device: "float32")
     workflows.train(data, tmp_path, recipe)
-    assert json.loads((tmp_path / "config.json").read_text())["num_hidden_layers"] == 6
+    assert json.loads((tmp_path / "config.json").read_text())["fine_stem_size"] == 64
     assert "precision: bfloat16" in (tmp_path / "recipe.yaml").read_text()
 
 
@@ -94,7 +94,7 @@ def test_running_out_of_memory_is_one_error_whose_advice_finishes_the_same_run(t
         stop_at(9, torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), small_card)
         with pytest.raises(OutOfMemoryError, match="^The GPU ran out of memory.*--gradient-accumulation-steps 2,"):
             workflows.train(data, tmp_path, run / "recipe.yaml")
-    assert workflows.train(data, tmp_path, run / "recipe.yaml", gradient_accumulation_steps=3) == results
+    assert workflows.train(data, tmp_path, run / "recipe.yaml", gradient_accumulation_steps=2) == results
     found, expected = (load_file(folder / "model.safetensors") for folder in (tmp_path, run))
     kept = [name for name in expected if not name.endswith("k_proj.bias")]  # whose gradient is rounding error
     torch.testing.assert_close([found[x] for x in kept], [expected[x] for x in kept], atol=1e-3, rtol=0)

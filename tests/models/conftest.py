@@ -14,6 +14,7 @@ TINY = {
     "num_angles": 24,
     "patch_size": 8,
     "stem_size": 8,
+    "num_spokes": 8,
     "num_labels": 3,
     "initializer_range": 0.2,
 }
@@ -31,7 +32,7 @@ def build():
     return make
 
 
-@pytest.fixture(params=["spectral", "wave_packets", "pixels"])
+@pytest.fixture(params=["spectral", "wave_packets", "spokes", "pixels"])
 def token_kind(request):
     return request.param
 

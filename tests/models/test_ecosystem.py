@@ -107,6 +107,7 @@ def test_symmetric_classes_are_averaged_over_a_mirror_and_new_ones_are_not(saved
     settings = {
         "token_kind": token_kind,
         "image_size": size,
+        "spoke_stem": "object",
         "patch_size": 8 if token_kind == "spectral" else size // 3 - (size == 16),
     }
     plain, processor, _ = saved(**settings)
@@ -141,6 +142,7 @@ def test_the_whole_model_compiles_and_exports_as_one_graph(build, token_kind, pi
     model.config.symmetric_labels = list(model.config.label2id)
     images, spectra = torch.randn(2, 3, 16, 16), processor(pictures, return_tensors="pt")
     exported = torch.export.export(model, (images,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)).module()
+    torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager", dynamic=False)
     assert_close(compiled(images).logits, model(images).logits, atol=1e-4, rtol=0)
     assert_close(compiled(**spectra).logits, model(**spectra).logits)

@@ -23,19 +23,21 @@ from nuvit_hf.train import loop
 GPU_TOLERANCE = 0.05  # a real GPU adds in another order, and convolves in TF32
 MODEL = {"image_size": 16, "hidden_size": 16, "num_hidden_layers": 1}
 STEPS = {"epochs": 2, "batch_size": 8, "precision": "float32"}
-EVERY_CHANGE = {"shift": 0.1, "turn": True, "tilt": 10, "zoom": 0.1, "contrast": 0.1, "erase": 0.2}
+EVERY_CHANGE = {"shift": 0.1, "turn": True, "tilt": 10, "zoom": 0.1, "contrast": 0.1, "erase": 0.2, "noise": 0.1}
 CLASSIFIERS = {  # the data and the recipe
     "spectral": (
         "images",
         {"model": {"token_kind": "spectral", "patch_size": 8}, "augmentation": {"mri": {"coils": 2}}},
     ),
     "wave_packets": ("images", {"model": {"stem_size": 8, "num_channels": 3}, "augmentation": EVERY_CHANGE}),
+    "spokes": ("images", {"model": {"token_kind": "spokes", "stem_size": 8, "find_centre": True}}),
     "pixels": ("images", {"model": {"token_kind": "pixels"}, "training": {"gradient_accumulation_steps": 2}}),
     "slices": ("particles", {"model": {"num_volumes": 2}, "training": {"batch_size": 64}}),
     "particle_images": ("particles", {"model": {"token_kind": "spectral"}, "training": {"batch_size": 64}}),
 }
 RECONSTRUCTIONS = {
     "slices": {"maps": {"num_changes": 3, "num_prototypes": 3}},
+    "spokes": {"model": {"token_kind": "spokes", "stem_size": 8}},
     "paper": {"model": {"token_kind": "spectral", "decoder_kind": "coordinates", "decoder_size": 8}},
 }
 

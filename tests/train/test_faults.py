@@ -114,8 +114,11 @@ def test_ctrl_c_says_how_to_resume_and_slow_steps_are_saved_by_the_clock(trained
     assert resume(trained, tmp_path / "run", caplog) == 5  # tenths of this run fall on even steps
 
 
-@pytest.mark.parametrize(("step", "room"), [(None, 4000), (5, 4000), (5, 75_000)])
+@pytest.mark.parametrize(("step", "room"), [(None, 4000), (5, 4000), (5, "for the weights alone")])
 def test_a_full_disk_is_one_error_and_the_run_resumes(trained, tmp_path, caplog, step, room):
+    if isinstance(room, str):
+        room = (trained[0] / "model.safetensors").stat().st_size + 100
+
     def fill():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 

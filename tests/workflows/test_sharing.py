@@ -199,7 +199,7 @@ def test_fine_tuning_keeps_the_encoder_at_a_new_size_and_class_count(trained, cl
     recipe = {"model": {"image_size": 24}, "training": {"epochs": 0.1, "learning_rate": 1e-9}}
     train(data, tmp_path / "run", recipe, from_model=trained[0])
     old, new = (AutoModelForImageClassification.from_pretrained(x) for x in (trained[0], tmp_path / "run"))
-    torch.testing.assert_close(new.nuvit.state_dict(), old.nuvit.state_dict())
+    torch.testing.assert_close(dict(new.nuvit.named_parameters()), dict(old.nuvit.named_parameters()))
     torch.testing.assert_close(new.classifier.weight[1:], old.classifier.weight)
     assert (new.config.image_size, new.config.num_shells) == (24, 18) and evaluate(tmp_path / "run", data)["count"] == 3
     with pytest.raises(InputError, match="changes the architecture"):

@@ -1,5 +1,6 @@
 """From a stream of particles and a recipe to a finished reconstruction."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -46,14 +47,21 @@ class Problem(NamedTuple):
     focus_mask: torch.Tensor | None
 
 
-def reconstruction_task(latent_size: int) -> Task:
-    """Return the task of a variational autoencoder: its own loss, and the noise with which it draws the latents."""
+def reconstruction_task(config: NUViTConfig, guide_volumes: bool) -> Task:
+    """Return the task of a variational autoencoder: its own loss, and the random numbers that its model takes."""
+    sizes = {"noise": config.latent_size}
+    sizes |= {"volume_noise": config.num_volumes} if guide_volumes else {}
+    sizes |= {"turns": 1} if config.tokens.turns_with_image else {}
 
     def draw(rng: np.random.Generator, epoch: int, count: int) -> NDArray[np.float32]:
-        return rng.standard_normal((count, latent_size), np.float32)
+        return rng.standard_normal((count, sum(sizes.values())), np.float32)
 
     def add_noise(batch: Batch, draws: NDArray[np.float32], epoch: int) -> Batch:
-        return batch | {"noise": torch.from_numpy(draws).to(batch["spectra"].device, non_blocking=True)}
+        numbers = torch.from_numpy(draws).to(batch["spectra"].device, non_blocking=True)
+        drawn = dict(zip(sizes, numbers.split(list(sizes.values()), 1), strict=True))
+        if "turns" in drawn:
+            drawn["turns"] = (drawn["turns"][:, 0] / math.sqrt(2)).erf()  # uniform within ±1
+        return batch | drawn
 
     return Task(lambda outputs, batch: outputs.loss, draw, add_noise)
 
@@ -105,7 +113,7 @@ def fit_reconstruction(
     set_seed(recipe.seed)
     model = _new_model(config, consensus, width, folder / "start.safetensors")
     train_set, validation_set = BatchedArrays(cropped, problem.train), BatchedArrays(cropped, problem.validation)
-    history = fit(model, reconstruction_task(config.latent_size), train_set, validation_set, recipe, out)
+    history = fit(model, reconstruction_task(config, recipe.guide_volumes), train_set, validation_set, recipe, out)
     if recipe.maps.num_prototypes:
         add_prototypes(model, train_set, recipe.maps.num_prototypes, folder / "prototypes")
     embedding = embed_cropped(model, BatchedArrays(cropped), folder / "embedding")

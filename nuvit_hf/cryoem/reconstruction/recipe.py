@@ -37,12 +37,20 @@ class MapOptions(Section):
 
 
 class ReconstructionRecipe(Recipe):
+    """With `guide_volumes`, the decoder's volumes also learn by probabilistic PCA, which needs no encoder.
+
+    Without it, an encoder that sees no poses and a decoder that knows no states may each wait for the other.
+    """
+
+    guide_volumes: bool = False
     data: ParticleOptions = ParticleOptions()
     maps: MapOptions = MapOptions()
 
     def refuse_ignored(self, config: NUViTConfig, origin: SettingsSource) -> None:
         """Stop at a setting that would make no difference to a reconstruction with this model."""
         self.refuse_unused(config, origin, RECONSTRUCTION_SETTINGS)
+        if self.guide_volumes and config.decoder_kind != "grid":
+            raise ignored(origin, "guide_volumes", "the coordinate decoder has no volumes")
         for name in ("label_smoothing", "class_balance"):
             if getattr(self.training, name):
                 raise ignored(origin, f"training.{name}", "a reconstruction has no classes")
@@ -62,10 +70,17 @@ def reconstruction_defaults(
         model |= {"num_volumes": 56, "latent_size": 20, "decoder_size": 256}
         maps = {"num_prototypes": 200, "num_changes": 64}
     if not TOKENIZERS[chosen.get("token_kind", "slices")].needs_poses:
+        if chosen["token_kind"] == "spokes":
+            model = {name: model[name] for name in ("image_size", *RECONSTRUCTION_SETTINGS) if name in model}
+            model["spoke_stem"] = "object"
         model = image_model(image_row((model | chosen)["image_size"], device), model | chosen)
-    training = schedule(count, 200_000 if many_species else 150_000, 20, 256, device)
+    if has_spokes := model["token_kind"] == "spokes":  # without poses there is far more to learn
+        training = schedule(count, 600_000, 40, 128, device)
+    else:
+        training = schedule(count, 200_000 if many_species else 150_000, 20, 256, device)
     training |= {"precision": "float32", "learning_rate": 0.01 if many_species else 0.012}
-    return {"data": {"many_species": many_species}, "model": model, "training": training, "maps": maps}
+    recipe = {"data": {"many_species": many_species}, "model": model, "training": training, "maps": maps}
+    return recipe | {"guide_volumes": has_spokes and model.get("decoder_kind", "grid") == "grid"}
 
 
 def analysis_needs(count: int, full_box: int, box: int, frame_box: int, clusters: int, frames: int) -> Needs:

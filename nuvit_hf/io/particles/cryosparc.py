@@ -150,17 +150,23 @@ def _originals(columns: Columns) -> np.ndarray | None:
     return np.where(columns["sym_expand/src_uid"] == 0, columns["uid"], columns["sym_expand/src_uid"])
 
 
+def _aligned(columns: Columns) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Return the `(N, 2)` shifts of a refinement, or else of a 2D classification, and their `(N,)` pixel sizes."""
+    job = "alignments3D" if "alignments3D/pose" in columns or "alignments3D/shift" in columns else "alignments2D"
+    return columns.numbers(f"{job}/shift"), columns.numbers(f"{job}/psize_A")
+
+
 def _shifts_angstrom(columns: Columns) -> np.ndarray | None:
     """Return the `(N, 2)` shifts in Å, if the file lacks the pixel size that would turn them into pixels."""
     if "blob/psize_A" in columns:
         return None
-    shifts, aligned_pixel_size = columns.numbers("alignments3D/shift"), columns.numbers("alignments3D/psize_A")
+    shifts, aligned_pixel_size = _aligned(columns)
     return None if shifts is None or aligned_pixel_size is None else shifts * aligned_pixel_size[:, None]
 
 
 def _shifts(columns: Columns, pixel_size: np.ndarray | None) -> np.ndarray | None:
     """Return `(N, 2)` shifts in the images' pixels. The alignment may have been made at another binning."""
-    shifts, aligned_pixel_size = columns.numbers("alignments3D/shift"), columns.numbers("alignments3D/psize_A")
+    shifts, aligned_pixel_size = _aligned(columns)
     if shifts is None or aligned_pixel_size is None:
         return shifts
     if pixel_size is None:

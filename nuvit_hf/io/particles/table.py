@@ -22,14 +22,21 @@ if TYPE_CHECKING:
     import torch
 
 Block = tuple[np.ndarray, np.ndarray]  # `(m,)` places among the rows that were asked for, and their `(m, D, D)` images
-Need = Literal["poses", "ctf", "pixel_size"]
-REQUIRED_FIELDS = {"poses": ("rotations",), "ctf": (*CTF_FIELDS, "pixel_size"), "pixel_size": ("pixel_size",)}
+Need = Literal["poses", "shifts", "ctf", "pixel_size"]
+REQUIRED_FIELDS = {
+    "poses": ("rotations",),
+    "shifts": ("shifts",),
+    "ctf": (*CTF_FIELDS, "pixel_size"),
+    "pixel_size": ("pixel_size",),
+}
 OPTIONAL_FIELDS = {
     "poses": ("shifts",),
     "ctf": ("phase_shift", "ctf_bfactor", "ctf_scale", "magnification"),
+    "shifts": (),
     "pixel_size": (),
 }
 MIN_ROWS_FOR_VIEW_CHECK = 100
+_SHIFTS_FIX = "Give the particle file of a 2D classification or a refinement."
 
 
 @dataclass(frozen=True)
@@ -199,7 +206,7 @@ class Particles:
                 required += ("pixel_size",)
             for field in required:
                 if getattr(self, field) is None:
-                    missing.setdefault(self._label(field), self.source.fixes[need])
+                    missing.setdefault(self._label(field), self.source.fixes.get(need, _SHIFTS_FIX))
         if missing:
             raise InputError(f"{self.path} lacks {', '.join(missing)}. {' '.join(dict.fromkeys(missing.values()))}")
         for need in needs:

@@ -78,3 +78,11 @@ def test_a_truncated_file(write_cs, kept):
 def test_a_file_without_images_points_to_the_passthrough(write_cs):
     with pytest.raises(InputError, match="no blob/path.*passthrough"):
         read_particles(write_cs("p.cs", POSES))
+
+
+def test_a_2d_classifications_shifts_are_read_unless_there_are_3d_ones(write_cs):
+    flat = {"alignments2D/shift": [[1.0, -2], [3, 4], [0, 5]], "alignments2D/psize_A": [6.0] * 3}
+    particles = read_particles(write_cs("p.cs", BLOBS | flat))
+    assert particles.rotations is None and particles.shifts.tolist() == [[3, -6], [9, 12], [0, 15]]
+    with_poses = read_particles(write_cs("q.cs", BLOBS | POSES | flat))
+    assert with_poses.shifts.tolist() == read_particles(write_cs("r.cs", BLOBS | POSES)).shifts.tolist()
