@@ -55,7 +55,10 @@ class Pretrained:
         config = self.model.config
         left_out = {*unused_settings(config.token_kind), "norm_group_size"}  # that follows the new batch size
         settings = {name: getattr(config, name) for name in MODEL_SETTINGS if name not in left_out}
-        return settings | config.resized(chosen.get("image_size", config.image_size)) | chosen
+        try:
+            return settings | config.resized(chosen.get("image_size", config.image_size)) | chosen
+        except ValueError as error:
+            raise InputError(f"{self.name}: {error}") from error
 
     def fingerprint(self) -> str:
         """Identify the weights."""
@@ -69,6 +72,8 @@ class Pretrained:
         """Return a model with this encoder. Its head is new, except for classes that keep their names."""
         model = NUViTForImageClassification(config)
         ours, theirs = model.nuvit.state_dict(), self.model.base_model.state_dict()
+        # A new search for the centre starts as a plain blur, and so needs no training to fit the other weights.
+        theirs = {name: x for name, x in ours.items() if ".centring." in name} | theirs
         changed = {name: x.shape for name, x in ours.items()} != {name: x.shape for name, x in theirs.items()}
         if changed or config.num_attention_heads != self.model.config.num_attention_heads:
             raise InputError(
@@ -126,12 +131,14 @@ def _completed(
     start: Pretrained | None,
 ) -> ClassificationRecipe:
     chosen = start.settings(given.model) if start else model | given.model
+    if survey.is_particles and not survey.has_shifts and chosen.get("spoke_stem") in ("object", "both"):
+        chosen = chosen | {"find_centre": True} | given.model  # also for a model that began on centred particles
     epochs = given.training.epochs if "training.epochs" in given.said() else None
     defaults = classification_defaults(survey, len(examples), device, chosen, epochs)
     defaults["trials"] = given.leaves_tokens_open and given.leaves_augmentation_open and not survey.is_particles
     recipe = given.over(for_fine_tuning(defaults, chosen) if start else defaults)
     if recipe.model.get("stem_kind") == "pyramid" or recipe.model.get("spoke_stem") in ("peaks", "both"):
-        # Two processes, or two parts of a batch, then learn what one does.
+        # Batch norm's groups divide half a batch, so that two processes, or two parts of it, learn what one does.
         images = math.ceil(recipe.training.batch_size / 2) * survey.num_slices
         recipe.model.setdefault("norm_group_size", _LARGEST_GROUP if images % _LARGEST_GROUP == 0 else images)
     config = classifier_config(recipe, examples.classes, origin)

@@ -21,6 +21,7 @@ from nuvit_hf.classify.inference import compute_logits
 from nuvit_hf.classify.recipe import MANY_EPOCHS, ClassificationRecipe
 from nuvit_hf.metrics.separation import Separations
 from nuvit_hf.train.batches import Batch
+from nuvit_hf.train.examples import content_key
 from nuvit_hf.train.processes import on_main
 from nuvit_hf.train.recipe import Settings
 from nuvit_hf.train.rows import Rows, sample_rows
@@ -36,8 +37,9 @@ _SMALL_CHANGES: Settings = {"tilt": 10, "zoom": 0.1, "contrast": 0.2}
 _KEPT = 0.6  # of each pair's separation, under a change that is safe
 _SETTLED = 0.9  # a winner with this balanced accuracy ends the trials
 _CALM_FRACTION = 0.15
-# Spoke tokens learn fast, but often level off first. So they must lead by this factor in the odds of a right answer.
-_LEAD, _SURE = 2.0, 2.0  # and by this many standard errors
+# Spoke tokens learn fast, but often level off first. So they must lead clearly.
+_LEAD = 2.0  # the factor in the odds of a right answer
+_SURE = 2.0  # standard errors
 
 
 class Trial(NamedTuple):
@@ -116,7 +118,11 @@ class Trials:
 
     def run(self, name: str, recipe: ClassificationRecipe, changes: list[str]) -> Trial:
         """Train a short run unless its result is saved, and show it the validation examples under these changes."""
-        folder = self.folder / name.replace(" ", "_")
+        # Another device has other defaults, so a run that resumes there must not take up this trial.
+        settings = (
+            f"{recipe.model_dump(exclude={'training': {'gradient_accumulation_steps'}})} {self.examples} {changes}"
+        )
+        folder = self.folder / f"{content_key(settings.encode()):x}"
         saved, logits = folder / "logits.safetensors", {}
         if not on_main(saved.exists):
             logger.info("Trying %s", name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any, cast
@@ -23,6 +24,8 @@ from nuvit_hf.train.rows import Rows, sample_rows
 if TYPE_CHECKING:
     from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
     from nuvit_hf.models.modeling_nuvit import NUViTModel
+
+logger = logging.getLogger(__name__)
 
 _SAMPLE = 1000
 _CHUNK_VALUES = 2**21
@@ -57,7 +60,16 @@ class ParticleSource:
         return keys[numbers] + self.particles.image_index[rows].astype(np.uint64)
 
     def metadata(self, rows: Rows) -> Iterator[NDArray[Any]]:
-        columns = (getattr(self.particles, field.name) for field in fields(self.particles))
+        particles = self.particles
+        # Stored fingerprints do not cover the shifts of a cryoSPARC 2D classification.
+        are_2d = (
+            particles.rotations is None
+            and "alignments3D/shift" not in particles.columns
+            and "alignments2D/shift" in particles.columns
+        )
+        columns = (
+            getattr(particles, field.name) for field in fields(particles) if not (are_2d and field.name == "shifts")
+        )
         return (values[rows] for values in columns if isinstance(values, np.ndarray))
 
     def survey(self, rows: Rows) -> Survey:
@@ -96,6 +108,17 @@ class ParticleSource:
                     f"The model's data.{setting} is true, but {error} Or train with data.{setting}: false in a recipe."
                 ) from error
 
+    def _warn_of_unusable_corrections(self) -> None:
+        """Name what is missing from a file that has only a part of what centring or phase flipping needs."""
+        particles = self.particles
+        begun: dict[Need, object] = {"shifts": particles.source.shifts_angstrom, "ctf": particles.defocus_u}
+        for need, outcome in zip(begun, ("centred by their shifts", "phase-flipped"), strict=True):
+            try:
+                if begun[need] is not None:
+                    particles.require(need)
+            except InputError as error:
+                logger.warning("Warning: the particles are not %s, since %s", outcome, error)
+
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
         stream = ParticleStream.calibrated(self.particles, rows, self._box_size(processor), device)
         settings = {"particle_calibration": asdict(stream.calibration)}
@@ -103,6 +126,8 @@ class ParticleSource:
         if processor.tokens.needs_poses:
             stream.announced()
             return settings
+        if processor.tokens.turns_with_image:
+            self._warn_of_unusable_corrections()
         images = self._images([sample_rows(rows, _SAMPLE)], calibrated, device)
         return settings | normalisation(images, processor, str(self.particles.path))
 

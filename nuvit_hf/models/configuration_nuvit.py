@@ -182,6 +182,8 @@ class NUViTConfig(PreTrainedConfig):
 
     def resized(self, image_size: int) -> dict[str, int]:
         """Return the settings with which trained weights read images of another size."""
+        if image_size != self.image_size and not self.tokens.fits_other_sizes(self):
+            raise ValueError(f"These weights read only images of {self.image_size} pixels. Leave the image size out.")
         grid = self.tokens.scaled_grid(self.num_shells, self.num_angles, image_size / self.image_size)
         return {"image_size": image_size, **grid}
 

@@ -290,7 +290,8 @@ class NUViTImageProcessor(BaseImageProcessor):
         if ("shifts" in given, "ctf" in given) != (self.centre_by_shifts, self.flip_phases):
             raise ValueError(f"{self._needs_corrections()} It takes no others.")
         calibration, size = Calibration(**self.particle_calibration or {}), self.size["height"]
-        corrected = corrected_images(images, calibration, size + size % 2, device, **given)
+        box_size = min(size + size % 2, 2 * len(calibration.noise))  # the training data's own box may be smaller
+        corrected = corrected_images(images, calibration, box_size, device, **given)
         plain = self.with_settings(centre_by_shifts=False, flip_phases=False)
         return plain._image_inputs(corrected[:, None], "channels_first", device)
 

@@ -38,6 +38,16 @@ class Tokenizer(nn.Module):
         raise NotImplementedError
 
     @classmethod
+    def unused_by_stem(cls, config: NUViTConfig) -> tuple[str, ...]:
+        """Return those of its `settings` that make no difference with the config's stem."""
+        return ()
+
+    @classmethod
+    def fits_other_sizes(cls, config: NUViTConfig) -> bool:
+        """Tell whether trained weights can read images of another size."""
+        return True
+
+    @classmethod
     def scaled_grid(cls, num_shells: int, num_angles: int, factor: float) -> dict[str, int]:
         """Return the grid's settings that must change for trained weights to read images `factor` times as wide."""
         return {}

@@ -83,6 +83,10 @@ class WavePacketTokens(GridTokenizer):
             )
 
     @classmethod
+    def unused_by_stem(cls, config: NUViTConfig) -> tuple[str, ...]:
+        return ("fine_stem_size", "norm_group_size") if config.stem_kind == "flat" else ()
+
+    @classmethod
     def scaled_grid(cls, num_shells: int, num_angles: int, factor: float) -> dict[str, int]:
         """Keep the grid's density, since a packet is an integral over it."""
         return {"num_shells": round(num_shells * factor), "num_angles": round(num_angles * factor)}

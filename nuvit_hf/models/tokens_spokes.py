@@ -262,6 +262,15 @@ class SpokeTokens(GridTokenizer):
                 f"{angles // 2}. Lower it, or raise num_angles."
             )
 
+    @classmethod
+    def unused_by_stem(cls, config: NUViTConfig) -> tuple[str, ...]:
+        unused = {"peaks": ("num_harmonics", "find_centre", "stem_size"), "object": ("norm_group_size",), "both": ()}
+        return unused[config.spoke_stem]
+
+    @classmethod
+    def fits_other_sizes(cls, config: NUViTConfig) -> bool:
+        return config.spoke_stem == "peaks"  # the object stem has weights for each of the image's rings
+
     def embed(self, spectra: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
         own = self.config.grid
         with full_precision(spectra):

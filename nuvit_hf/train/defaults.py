@@ -82,8 +82,8 @@ def _spoke_model(model: Settings, chosen: Settings) -> Settings:
     stem, size = chosen.get("spoke_stem", "both"), model["image_size"]
     is_object = stem == "object"
     reach = chosen.get("max_frequency", min(1.0, round(2 * _OBJECT_RINGS / size, 2)) if is_object else 0.9)
-    spokes = chosen.get("num_spokes", 32 if stem == "both" else 16)
-    step = max(1, spokes) * (2 if stem == "peaks" else 1)
+    spokes = chosen.get("num_spokes", 16 if is_object or (stem == "peaks" and not model["full_turn"]) else 32)
+    step = max(1, spokes) * (2 if stem == "peaks" and not model["full_turn"] else 1)
     angles = step * math.ceil(size * reach / (1.1 if is_object else 0.9) / step) * (2 if model["full_turn"] else 1)
     settings = encoder_settings(chosen.get("hidden_size", 96), 1 if is_object else 2)
     settings |= {"spoke_stem": stem, "num_spokes": spokes, "max_frequency": reach, "num_angles": angles}
@@ -107,7 +107,7 @@ def image_model(row: ImageRow, chosen: Settings) -> Settings:
         return model | _spoke_model(model, chosen) | chosen
     own: Settings = {"hidden_size": row.width}
     if model["token_kind"] == "wave_packets":
-        # A recipe that spells out the whole stem gets `NUViTConfig`'s kind, as the same settings would there.
+        # A run's recipe.yaml spells out the whole stem. One that names no kind is a flat stem's, and must repeat it.
         kind = chosen.get("stem_kind", NUViTConfig.stem_kind if _WHOLE_STEM.issubset(chosen) else "pyramid")
         flat = {name: row.pyramid[name] for name in ("stem_size", "num_cell_layers", "num_token_layers")}
         own = (row.pyramid if kind == "pyramid" else own | flat) | {"stem_kind": kind}
@@ -115,9 +115,7 @@ def image_model(row: ImageRow, chosen: Settings) -> Settings:
             own["num_hidden_layers"] = row.layers
     model |= encoder_settings((own | chosen)["hidden_size"], row.layers) | own | chosen
     size = model["image_size"]
-    sampled_side = max(
-        8, size * model.get("max_frequency", 1)
-    )  # the side of an image whose Nyquist frequency is the grid's edge
+    sampled_side = max(8, size * model.get("max_frequency", 1))  # of an image whose Nyquist is the grid's edge
     if model["token_kind"] == "spectral":
         patch = chosen.get("patch_size", math.ceil(sampled_side / row.tokens_per_side)) or 1
         points = patch * math.ceil(sampled_side / patch)

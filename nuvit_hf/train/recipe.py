@@ -111,6 +111,9 @@ class Recipe(Section):
                 kinds = " or ".join(kind for kind, tokens in TOKENIZERS.items() if name in tokens.settings)
                 use = f"token_kind {kinds}" if kinds else "a reconstruction"
                 raise ignored(origin, f"model.{name}", f"it is for {use}, and this run has {config.token_kind} tokens")
+        for name in config.tokens.unused_by_stem(config):
+            if self.model.get(name, getattr(default, name)) != getattr(default, name):
+                raise ignored(origin, f"model.{name}", "it is for another stem than this run's")
 
     def config(self, origin: SettingsSource, **extra: Any) -> NUViTConfig:
         """Build the model's config. `origin` is what the recipe was read from, for errors."""

@@ -182,3 +182,18 @@ def test_the_volumes_resume_after_a_kill(run, tmp_path, monkeypatch):
     train(run[1], tmp_path, QUICK)
     assert len(calls) == 4
     assert (tmp_path / "model.safetensors").read_bytes() == (run[0] / "model.safetensors").read_bytes()
+
+
+def test_fine_tuning_on_particles_without_shifts_finds_their_centres_and_names_a_partial_ctf(
+    blind_run, project, tmp_path, caplog
+):
+    star = project(
+        count=60, edit=lambda table: table.drop(columns=[*POSES, "rlnOriginXAngst", "rlnOriginYAngst", "rlnDefocusV"])
+    )
+    train(star, tmp_path / "run", {"training": {"epochs": 1}}, from_model=blind_run[0])
+    assert AutoModelForImageClassification.from_pretrained(tmp_path / "run").config.find_centre
+    assert "not phase-flipped, since" in caplog.text and "lacks rlnDefocusV" in caplog.text
+    with pytest.raises(InputError, match="only images of 24 pixels"):
+        train(star, tmp_path / "larger", {"model": {"image_size": 32}}, from_model=blind_run[0])
+    with pytest.raises(InputError, match="model.num_harmonics would be ignored"):
+        train(star, tmp_path / "peaks", {"model": {"spoke_stem": "peaks", "num_harmonics": 3}})

@@ -36,7 +36,6 @@ OPTIONAL_FIELDS = {
     "pixel_size": (),
 }
 MIN_ROWS_FOR_VIEW_CHECK = 100
-_SHIFTS_FIX = "Give the particle file of a 2D classification or a refinement."
 
 
 @dataclass(frozen=True)
@@ -202,11 +201,11 @@ class Particles:
         missing: dict[str, str] = {}
         for need in needs:
             required = REQUIRED_FIELDS[need]
-            if need == "poses" and self.source.shifts_angstrom is not None:
-                required += ("pixel_size",)
+            if need in ("poses", "shifts") and self.source.shifts_angstrom is not None:
+                required = (*(field for field in required if field != "shifts"), "pixel_size")
             for field in required:
                 if getattr(self, field) is None:
-                    missing.setdefault(self._label(field), self.source.fixes.get(need, _SHIFTS_FIX))
+                    missing.setdefault(self._label(field), self._fix(need, field))
         if missing:
             raise InputError(f"{self.path} lacks {', '.join(missing)}. {' '.join(dict.fromkeys(missing.values()))}")
         for need in needs:
@@ -332,6 +331,11 @@ class Particles:
         if (outside := (positions < -len(self)) | (positions >= len(self))).any():
             raise InputError(f"{self.path} has no particle {positions[outside][0]}: choose from 0 to {len(self) - 1}.")
         return positions.astype(np.intp)
+
+    def _fix(self, need: Need, field: str) -> str:
+        if need != "shifts":
+            return self.source.fixes[need]
+        return self.source.fixes.get(field, "Give the particle file of a 2D classification or a refinement.")
 
     def _label(self, field: str) -> str:
         return self.source.labels.get(field, field)
