@@ -43,7 +43,7 @@ def agreement(device: torch.device, folder: Path, is_small: bool) -> Iterator[Ro
 
 def precision(device: torch.device, folder: Path, is_small: bool) -> Iterator[Row]:
     """The logits in bfloat16 and compiled, beside float32 on the CPU."""
-    for kind in ("spectral", "wave_packets"):
+    for kind in ("spectral", "wave_packets", "spokes"):
         config = NUViTConfig(token_kind=kind, image_size=32, hidden_size=96, num_hidden_layers=2, num_labels=10)
         model, images = NUViTForImageClassification(config).eval(), torch.randn(8, 1, 32, 32)
         there = copy.deepcopy(model).to(device)

@@ -126,14 +126,15 @@ def test_every_row_has_the_rate_that_its_recorded_trials_choose(name, tmp_path):
     assert used == {(encoder, runner._best_rate(runner.study.first_run(encoder))) for encoder, _ in used}
 
 
-def test_the_page_is_that_of_the_committed_rows():
-    assert (results_page.DOCS / "results.md").read_text(encoding="utf-8") == results_page.page()
+@pytest.mark.parametrize("name", results_page.PAGES)
+def test_the_page_is_that_of_the_committed_rows(name):
+    assert (results_page.DOCS / f"{name}.md").read_text(encoding="utf-8") == results_page.page(name)
 
 
 @pytest.mark.parametrize("encoder", ["resnet", "paper"])
 def test_only_a_final_run_scores_the_test_split(encoder, tmp_path):
     simulate_lattices(tmp_path / "data", train=6, test=2, size=32)
-    study = Study.named("cifar")
+    study = Study.named("cifar" if encoder == "paper" else "resnet_cifar")
     settings = study.settings(study.first_run(encoder), batch_size=10, precision="float32")
     probe, final = (
         classifiers.train(

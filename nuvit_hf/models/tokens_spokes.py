@@ -36,11 +36,6 @@ def _table(values: np.ndarray, device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 
-def _around(values: torch.Tensor, before: int, after: int) -> torch.Tensor:
-    """Continue axis 1, which goes once round, at both ends."""
-    return torch.cat([values[:, values.shape[1] - before :], values, values[:, :after]], 1)
-
-
 @cached_tables
 def _log_shells(grid: Grid, count: int, innermost: float, device: torch.device) -> torch.Tensor:
     """Return the `(count, shells)` weights that average a grid's shells into ones with a constant ratio of radii."""
@@ -80,7 +75,8 @@ class PeakStem(nn.Module):
             values = torch.cat([(amplitudes / means).square() - 1, (means.log() / 4).expand_as(amplitudes)], 1)
         values = values.to(self.projection.weight.dtype).permute(0, 3, 2, 1)  # channels last, which convolves fastest
         for layer in (self.first, self.second):
-            values = layer(_around(values, 1, 1).contiguous().permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            wrapped = torch.cat([values[:, -1:], values, values[:, :1]], 1)
+            values = layer(wrapped.contiguous().permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         blocks = values.flatten(2).unflatten(1, (-1, self.step))
         return self.projection(torch.cat([blocks.flatten(2), blocks[:, :, 0].roll(-1, 1)], 2))
 

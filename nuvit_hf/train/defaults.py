@@ -35,7 +35,7 @@ def _pyramid(widths: tuple[int, int, int], depths: tuple[int, int, int], orienta
 
 # Within a CPU's few minutes, time spent on attention behind the pyramid is better spent on more images.
 _SMALL = (
-    ImageRow(47, 32, 4, 96, 2, 500_000, 40, 128, _pyramid((0, 64, 128), (2, 1, 0))),
+    ImageRow(47, 32, 4, 96, 2, 700_000, 40, 128, _pyramid((0, 64, 128), (2, 1, 0))),
     ImageRow(math.inf, 64, 8, 64, 2, 80_000, 100, 64, _pyramid((16, 32, 128), (1, 1, 0), orientations=4)),
 )
 _LARGE_PYRAMID = _pyramid((64, 128, 192), (2, 2, 2))

@@ -13,7 +13,13 @@ from huggingface_hub import ModelCard
 from particle_projects import particle_arguments
 from PIL import Image
 from scipy.spatial.transform import Rotation
-from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification
+from transformers import (
+    AutoImageProcessor,
+    AutoModel,
+    AutoModelForImageClassification,
+    ImageClassificationPipeline,
+    pipeline,
+)
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.inference import classify
@@ -27,7 +33,13 @@ from nuvit_hf.train.saved_models import load_any_model
 from nuvit_hf.workflows import embed, evaluate, predict, publish, simulate_particles
 
 ROOT = Path(__file__).parents[2]
-MEGABYTES = {"nuvit-cifar10": 4, "nuvit-cifar100": 4, "nuvit-cryoem-igg1d": 3, "nuvit-cryoem-reconstruction": 3}
+MEGABYTES = {
+    "nuvit-cifar10": 4,
+    "nuvit-cifar100": 4,
+    "nuvit-cryoem-mixture": 3,
+    "nuvit-cryoem-igg1d": 3,
+    "nuvit-cryoem-reconstruction": 3,
+}
 
 
 def picture():
@@ -39,7 +51,7 @@ def picture():
 def outputs(name):
     """What the checkpoint makes of inputs that depend on no random generator."""
     model, processor = load_any_model(ROOT / "model_cards" / name)
-    if "cifar" in name:
+    if "cifar" in name or "mixture" in name:
         return {"logits": model.cpu()(**processor(picture(), return_tensors="pt")).logits}
     places = torch.arange(2.0 * disc_size(model.config.image_size)).view(2, -1)
     inputs = {
@@ -105,6 +117,24 @@ def test_a_cifar_card_is_true_and_its_snippet_runs(name, data, shared_data, monk
     assert (answers == test.labels).mean() == pytest.approx(stated(name, "accuracy"), abs=0.04)
     monkeypatch.chdir(ROOT)
     assert run_snippet(name, image=picture())["label"] == test.classes[outputs(name)["logits"].argmax()]
+
+
+def test_the_mixtures_card_is_true_for_plain_pictures_in_the_stock_pipeline(shared_data, tmp_path, monkeypatch):
+    name = "nuvit-cryoem-mixture"
+    complexes = shared_data / "structures" / "complexes"
+    found = read_particles(simulate_particles(complexes, tmp_path / "test", count=300, box_size=48, snr=0.1, seed=13))
+    assert found.field_of_view_angstrom == pytest.approx(280)
+    images, truth = found.read_images(range(300)), found.column("rlnClassNumber").astype(str)
+    pictures = [Image.fromarray(np.rot90(255 * (x - x.min()) / np.ptp(x)).round().astype(np.uint8)) for x in images]
+    monkeypatch.chdir(ROOT)
+    stock = pipeline("image-classification", f"model_cards/{name}", pipeline_class=ImageClassificationPipeline)
+    answers = np.array([best[0]["label"] for best in stock(pictures, batch_size=100)])
+    assert (answers == truth).mean() == pytest.approx(stated(name, "accuracy"), abs=0.09)
+    assert (answers == [row["label"] for row in predict(f"model_cards/{name}", tmp_path / "test")]).mean() > 0.9
+    assert run_snippet(name, image=pictures[0])["label"] == answers[0]
+    Image.fromarray(images[0]).save(tmp_path / "float.tif")
+    with pytest.raises(ValueError, match="clips files to 8 bits"):
+        stock(str(tmp_path / "float.tif"))
 
 
 def test_the_particle_classifiers_card_is_true_and_its_snippet_runs(particles, monkeypatch):

@@ -250,7 +250,7 @@ def test_spoke_tokens_find_the_states_without_seeing_a_pose(project, tmp_path):
     model = {"token_kind": "spokes", "image_size": 16, "num_volumes": 3, "latent_size": 2, "hidden_size": 48}
     recipe = {
         "model": model | {"stem_size": 64},
-        "training": {"epochs": 10, "batch_size": 64},
+        "training": {"epochs": 10, "batch_size": 64, "learning_rate": 0.012},
         "maps": {"num_changes": 2},
     }
     assert reconstruct(star, tmp_path / "run", recipe, analysis=False)["variability_found"]

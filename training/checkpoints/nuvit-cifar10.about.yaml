@@ -8,7 +8,4 @@ limits: |
   The scores are from one seed. They cannot be set beside the paper's, whose model and input are far larger.
 data: |
   CIFAR-10, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton. Of its 50,000 training images, 1,000 were held out for
-  validation. The recipes were chosen without the test split, but it was scored after each of the two stages.
-
-  The first stage departed from its recipe below: the first 4,200 steps took the learning rates of a run of 44 epochs,
-  which are up to 15% higher. The rest followed it.
+  validation. The recipe was chosen without the test split.

@@ -1,21 +1,32 @@
-# The second stage of model_cards/nuvit-cifar10, which starts from the first's weights and distorts the images more.
+# The recipe of model_cards/nuvit-cifar10.
 data:
   validation_fraction: 0.02
+model:
+  token_kind: wave_packets
+  image_size: 32
+  patch_size: 8
+  stem_kind: pyramid
+  fine_stem_size: 64
+  stem_size: 128
+  num_cell_layers: 2
+  num_token_layers: 2
+  norm_group_size: 128
+  hidden_size: 192
+  intermediate_size: 192
+  num_hidden_layers: 1
+  num_attention_heads: 4
 augmentation:
   shift: 0.09375
   flip: true
   average_flips: true
-  tilt: 10
-  zoom: 0.18
   erase: 0.4
-  contrast: 0.25
-  calm_fraction: 0.1
+  contrast: 0.15
 training:
-  epochs: 23
+  epochs: 46
   batch_size: 256
-  learning_rate: 0.005
-  weight_decay: 0.12
-  warmup_fraction: 0.02
-  decay_fraction: 0.9
-  label_smoothing: 0.1
-  precision: float32
+  learning_rate: 0.004
+  weight_decay: 0.08
+  warmup_fraction: 0.01
+  decay_fraction: 0.85
+  label_smoothing: 0.15
+  precision: bfloat16

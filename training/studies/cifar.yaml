@@ -24,24 +24,16 @@ encoders:
     title: ViT on pixels
     recipe:
       model: {token_kind: pixels, patch_size: 4}
-  resnet:
-    title: ResNet
-    network: resnet
-    widths: [32, 64, 128]
-    recipe:
-      model: {token_kind: pixels}
   paper:
     title: NUViT, the paper's tokens
     recipe:
       model: {token_kind: spectral, pooling: cls}
-  best:
-    title: NUViT, our default
 data:
   cifar10: {title: CIFAR-10, maker: as_given, options: {name: cifar10}}
   cifar100: {title: CIFAR-100, maker: as_given, options: {name: cifar100_gray}}
 cases:
   - data: [cifar10, cifar100]
-    encoders: [mlp, cartesian_vit, pixel_vit, resnet, paper, best]
+    encoders: [mlp, cartesian_vit, pixel_vit, paper]
   - data: [cifar10]
     encoders: [paper]
     variant: enlarged
@@ -85,4 +77,3 @@ claims:
     gain: 0.25
   - {text: Amplitude and phase beat real and imaginary parts, data: [cifar10], first: paper, others: ["paper, real and imaginary"]}
   - {text: The channel embedding matters little, data: [cifar10], first: paper, others: ["paper, no channel embedding"], expects: same}
-  - {text: "Ours: the default NUViT beats every baseline", data: [cifar10], first: best, others: [mlp, cartesian_vit, pixel_vit, resnet]}

@@ -20,8 +20,12 @@ from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
 from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.metrics.classification import score_logits
+from nuvit_hf.models.configuration_nuvit import NUViTConfig
+from nuvit_hf.models.devices import full_precision
+from nuvit_hf.models.modeling_nuvit import NUViTModel
 from nuvit_hf.models.transform import sample_spectrum
 from nuvit_hf.train.batches import Batch
+from nuvit_hf.train.defaults import image_model, image_row
 from nuvit_hf.train.recipe import Schedule
 from nuvit_hf.train.rows import Rows, sample_rows
 from nuvit_hf.train.splits import Splits, training_splits
@@ -32,16 +36,43 @@ _OTHER_GRIDS = {"coarser": 0.75, "finer": 1.5}
 
 
 class SmallResNet(ResNetForImageClassification):
-    """transformers' ResNet, with one block a stage and a stem that halves the side, where ImageNet's quarters it."""
+    """transformers' ResNet, with one block a stage and a stem that halves the side, where ImageNet's quarters it.
 
-    def __init__(self, widths: list[int], classes: int) -> None:
+    It averages over a mirror image if a NUViT with the config `like` does, and can have NUViT's search for the centre.
+    """
+
+    def __init__(self, widths: list[int], like: NUViTConfig, find_centre: bool) -> None:
         settings = {"embedding_size": widths[0], "hidden_sizes": widths, "depths": [1] * len(widths)}
-        super().__init__(ResNetConfig(num_channels=1, layer_type="basic", num_labels=classes, **settings))
+        super().__init__(ResNetConfig(num_channels=1, layer_type="basic", num_labels=like.num_labels, **settings))
         self.resnet.embedder = ResNetConvLayer(1, widths[0], stride=2)
+        self.averages_mirror, self.centring = like.averages_mirror, None
+        if find_centre:
+            chosen = {
+                "token_kind": "spokes",
+                "spoke_stem": "object",
+                "find_centre": True,
+                "image_size": like.image_size,
+            }
+            spokes = NUViTModel(NUViTConfig(**image_model(image_row(like.image_size, CPU), chosen)))
+            self.centring, self.grid = spokes.embeddings.tokenizer.object.centring, spokes.config.grid
+
+    def _centred(self, images: torch.Tensor) -> torch.Tensor:
+        with full_precision(images):
+            y, x = self.centring.centres(sample_spectrum(images, self.grid, "auto"), self.grid).T[..., None, None, None]
+            k = 2 * torch.pi * torch.fft.fftfreq(size := images.shape[-1])
+            along_y, along_x = (torch.complex(z.cos(), z.sin()) for z in (y * k[:, None], x * k[: size // 2 + 1].abs()))
+            return torch.fft.irfft2(torch.fft.rfft2(images) * along_y * along_x)
+
+    def _classify(self, images: torch.Tensor) -> Any:
+        images = self._centred(images) if self.centring else images
+        # These strides mark one channel as channels-last, which convolves fastest.
+        return super().forward(images[:, 0, :, :, None].permute(0, 3, 1, 2))
 
     def forward(self, pixel_values: torch.Tensor, **_: Any) -> Any:
-        # These strides mark one channel as channels-last, which convolves fastest.
-        return super().forward(pixel_values[:, 0, :, :, None].permute(0, 3, 1, 2))
+        outputs = self._classify(pixel_values)
+        if self.averages_mirror and not self.training:
+            outputs.logits = (outputs.logits + self._classify(pixel_values.flip(-1)).logits) / 2
+        return outputs
 
 
 def _splits(data: Path) -> Splits:
@@ -76,7 +107,7 @@ def train(
     splits = _splits(data)
     # Every key is set, since the defaults depend on the encoder.
     schedule = Schedule(**settings["training"], epochs=examples / len(splits["train"])).model_dump()
-    given = ClassificationRecipe(**settings | {"augmentation": {}, "training": schedule})
+    given = ClassificationRecipe(**settings | {"augmentation": {}, "training": schedule, "trials": False})
     recipe = resolve_recipe(given, splits["train"], None, CPU)
     recipe.augmentation = Augmentation(**settings["augmentation"])  # the study's, for all but particles with poses
     config = classifier_config(recipe, splits["train"].classes)
@@ -88,7 +119,7 @@ def train(
             cost.write_text(str(time.process_time() - start if uses_poses else 0))
     if encoder.network == "resnet":
         set_seed(recipe.seed)
-        fitting.model = SmallResNet(encoder.widths, config.num_labels)
+        fitting.model = SmallResNet(encoder.widths, config, find_centre=recipe.data.centre_by_shifts is False)
     history = fitting.fit(["train"], recipe, folder, _WATCHED)
     row = {
         "uses_poses": uses_poses,

@@ -6,7 +6,8 @@ setup: |
   has the same decoder, which uses the poses; only the encoders marked † see them too. The others see the centred,
   phase-flipped image. No run has prototypes, which would bypass its encoder. A run whose states fail the
   [test against invented states](reconstruction.md) gives the consensus. FSC-AUC is unmasked, at most 0.469 here, and
-  over one particle of each state.
+  over one particle of each state. Spoke tokens have their default [`guide_volumes`](reconstruction.md#without-poses-in-the-encoder),
+  which the other encoders lack, and choose their rate at SNR 0.1.
 
   The paper's decoder, a coordinate MLP, gets 30 core-minutes on 100,000 particles of the hinge at SNR 1, which is 20 to
   30 epochs. Ours has 3 layers of width 128, and its latents are scored through the same closed-form maps. The paper runs
@@ -37,6 +38,11 @@ encoders:
     title: NUViT, the paper's tokens
     recipe:
       model: {token_kind: spectral, representation: amplitude_phase, hidden_size: 96}
+  spokes:
+    title: NUViT, spoke tokens
+    recipe:
+      model: {token_kind: spokes}
+      training: {learning_rate: 0.012}
   best:
     title: NUViT, our default
     recipe:
@@ -61,6 +67,7 @@ cases:
       model: {num_volumes: 56, latent_size: 20, decoder_size: 256}
       maps: {num_changes: 64}
   - {data: [hinge], encoders: [paper, mlp, cartesian_vit], variant: 5 minutes, seconds: 300}
+  - {data: [hinge], encoders: [spokes]}
   - {data: [hinge_large], encoders: [best, ceiling]}
   - data: [hinge_large]
     encoders: [paper, mlp, cartesian_vit, pixel_vit, best]
@@ -97,4 +104,5 @@ claims:
     first: paper, wide decoder
     others: ["mlp, wide decoder", "cartesian_vit, wide decoder"]
     column: test_ari
+  - {text: "Ours: spoke tokens leave the floor at SNR 0.1", data: [hinge], first: spokes, others: [mlp, cartesian_vit, pixel_vit, paper]}
   - {text: "Ours: an encoder with poses beats every one without", data: [hinge], first: best, others: [mlp, cartesian_vit, pixel_vit, paper]}

@@ -2,7 +2,7 @@ title: Crystal lattices, simulated
 setup: |
   Four [simulated lattices](training.md#simulated-lattices) at 64², with 900 training, 100 validation and 250 test images
   of each and no augmentation. Orientation and spacing are random. The paper trains NUViT-S for 100 epochs; here the
-  transformers have 2 layers, of width 96 or, by default, 64. Chance is 25%, and the row that sees only an image's mean
+  transformers have 2 layers, of width 96. Chance is 25%, and the row that sees only an image's mean
   value checks that density does not tell the classes apart.
 learned_above: 0.3
 seconds: 60
@@ -32,19 +32,16 @@ encoders:
     title: NUViT, the paper's tokens
     recipe:
       model: {token_kind: spectral, representation: amplitude_phase, patch_size: 16, hidden_size: 96, pooling: cls}
-  best:
-    title: NUViT, our default
 data:
   disorder_30: {title: 30% disorder, maker: lattices, options: {disorder: 0.3, seed: 21}}
   disorder_20: {title: 20%, maker: lattices, options: {disorder: 0.2, seed: 22}}
   disorder_10: {title: 10%, maker: lattices, options: {disorder: 0.1, seed: 23}}
 cases:
   - data: [disorder_30, disorder_20, disorder_10]
-    encoders: [density, mlp, cartesian_vit, pixel_vit, paper, best]
+    encoders: [density, mlp, cartesian_vit, pixel_vit, paper]
 tables:
   test_accuracy: Test accuracy
   train_accuracy: Training accuracy
 claims:
   - {text: NUViT generalises far better than the MLP and the pixel ViT, data: [disorder_30], first: paper, others: [mlp, pixel_vit], gain: 0.2}
   - {text: And than the Cartesian ViT, data: [disorder_30], first: paper, others: [cartesian_vit]}
-  - {text: "Ours: the default NUViT beats every baseline", data: [disorder_30], first: best, others: [mlp, cartesian_vit, pixel_vit]}

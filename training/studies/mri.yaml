@@ -24,18 +24,10 @@ encoders:
     title: ViT on pixels
     recipe:
       model: {token_kind: pixels, patch_size: 8, hidden_size: 96}
-  resnet:
-    title: ResNet
-    network: resnet
-    widths: [16, 32, 64, 128]
-    recipe:
-      model: {token_kind: pixels}
   paper:
     title: NUViT, the paper's tokens
     recipe:
       model: {token_kind: spectral, patch_size: 16, hidden_size: 96, pooling: cls}
-  best:
-    title: NUViT, our default
 data:
   fold_5: {title: Fold 5, maker: tumour_slices, options: {test_fold: 5}}
   fold_1: {title: Fold 1, maker: tumour_slices, options: {test_fold: 1}}
@@ -47,7 +39,7 @@ data:
   kspace_16x: {title: 16×, maker: tumour_slices, options: {test_fold: 5, coils: 4, acceleration: 16}}
 cases:
   - data: [fold_5, fold_1, fold_2, fold_3, fold_4, kspace_4x, kspace_8x, kspace_16x]
-    encoders: [mlp, cartesian_vit, pixel_vit, resnet, paper, best]
+    encoders: [mlp, cartesian_vit, pixel_vit, paper]
 repeated: {kspace_4x: &close [mlp, paper], kspace_8x: *close, kspace_16x: *close}
 tables:
   test_accuracy: Test accuracy
@@ -57,4 +49,3 @@ averages:
 claims:
   - {text: NUViT leads the MLP and the Cartesian ViT, data: *folds, first: paper, others: [mlp, cartesian_vit]}
   - {text: And when undersampled, data: [kspace_4x, kspace_8x, kspace_16x], first: paper, others: [mlp, cartesian_vit]}
-  - {text: "Ours: the default NUViT beats every baseline", data: *folds, first: best, others: [mlp, cartesian_vit, pixel_vit, resnet]}

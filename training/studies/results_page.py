@@ -1,4 +1,4 @@
-"""Write docs/results.md and its picture from the studies' rows.
+"""Write docs/resnet.md, docs/results.md and their pictures from the studies' rows.
 
 python training/studies/results_page.py
 """
@@ -12,11 +12,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from study import ENOUGH_REPEATS, HERE, NAMES, RESULTS, Claim, Study, read_rows, run_name
+from study import AGAINST_RESNET, ENOUGH_REPEATS, HERE, OF_THE_PAPER, RESULTS, Claim, Study, read_rows, run_name
 
 from nuvit_hf.report.page import plot_style
 
 DOCS = HERE.parents[1] / "docs"
+PAGES = {"resnet": AGAINST_RESNET, "results": OF_THE_PAPER}
 _COLOURS = {"best": "C0", "paper": "#8fbbda", "ceiling": "0.85"}
 
 
@@ -106,10 +107,10 @@ def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
     return "Held" if gap >= claim.gain / 2 else "Held in sign, but smaller", evidence
 
 
-def page(results: Path = RESULTS) -> str:
-    """Return the Markdown."""
+def page(title: str, results: Path = RESULTS) -> str:
+    """Return the Markdown of one of `PAGES`."""
     sections = []
-    for name in NAMES:
+    for name in PAGES[title]:
         study, rows = Study.named(name), load_rows(results / f"{name}.csv")
         tables = {title: score_table(study, rows, column) for column, title in study.tables.items() if column in rows}
         tables |= {"Cost of a run": cost_table(study, rows)} if "epochs" in rows else {}
@@ -117,12 +118,17 @@ def page(results: Path = RESULTS) -> str:
         counts = {"done": len(rows), "planned": len(list(study.runs()))}
         sections.append({"name": name, "study": study, "claims": claims, "tables": tables, **counts})
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE), trim_blocks=True, keep_trailing_newline=True)
-    return environment.get_template("results.md.jinja").render(sections=sections)
+    return environment.get_template(f"{title}.md.jinja").render(sections=sections)
 
 
-def _bars(axes: Axes, study: Study, rows: pd.DataFrame) -> None:
-    first, column = next(study.runs()).data, f"test_{study.score}"
-    title, data = next(iter(study.averages.items()), (study.data[first].title, [first]))
+def _panels(study: Study, are_all: bool) -> list[tuple[str, list[str]]]:
+    """Return titles and data sets: a study's folds together, or else its first data set or all of them."""
+    names = list(dict.fromkeys(run.data for run in study.runs()))[: None if are_all else 1]
+    return list(study.averages.items()) or [(study.data[name].title, [name]) for name in names]
+
+
+def _bars(axes: Axes, study: Study, rows: pd.DataFrame, title: str, data: list[str]) -> None:
+    column = f"test_{study.score}"
     rows = rows[rows["data"].isin(data) & (rows["variant"] == "")].dropna(subset=column)
     shown = list(_by_encoder(study, rows))
     values, floor = np.array([own[column].mean() for own in shown]), rows.get("test_consensus_fsc_auc")
@@ -137,18 +143,21 @@ def _bars(axes: Axes, study: Study, rows: pd.DataFrame) -> None:
 
 
 @plot_style()
-def picture(path: Path, results: Path = RESULTS) -> None:
-    """Draw each study's folds, or else its first data set."""
-    loaded = [(Study.named(name), load_rows(results / f"{name}.csv")) for name in NAMES]
+def picture(title: str, results: Path = RESULTS) -> None:
+    """Draw the test scores of one of `PAGES`."""
+    loaded = [(Study.named(name), load_rows(results / f"{name}.csv")) for name in PAGES[title]]
     loaded = [(study, rows) for study, rows in loaded if f"test_{study.score}" in rows]
-    height = math.ceil(len(loaded) / 2)
-    figure = Figure(figsize=(10, 2.1 * height))
-    for number, (study, rows) in enumerate(loaded, 1):
-        _bars(figure.add_subplot(height, 2, number), study, rows)
-    figure.text(0.99, 0.04, "† uses each particle's pose and CTF", ha="right")
-    figure.savefig(path, dpi=110)
+    panels = [(study, rows, *panel) for study, rows in loaded for panel in _panels(study, title == "resnet")]
+    height, most = math.ceil(len(panels) / 2), max(len(study.encoders) for study, _ in loaded)
+    figure = Figure(figsize=(10, (0.65 + 0.24 * most) * height))
+    for number, panel in enumerate(panels, 1):
+        _bars(figure.add_subplot(height, 2, number), *panel)
+    if any(rows["uses_poses"].any() for _, rows in loaded):
+        figure.text(0.99, 0.04, "† uses each particle's pose and CTF", ha="right")
+    figure.savefig(DOCS / "images" / f"{title}.png", dpi=110)
 
 
 if __name__ == "__main__":
-    (DOCS / "results.md").write_text(page(), encoding="utf-8")
-    picture(DOCS / "images" / "results.png")
+    for name in PAGES:
+        (DOCS / f"{name}.md").write_text(page(name), encoding="utf-8")
+        picture(name)

@@ -15,7 +15,9 @@ from nuvit_hf.train.settings_files import read_settings
 
 HERE = Path(__file__).parent
 RESULTS = HERE.parent / "results"
-NAMES = ("cifar", "lattices", "mri", "cryoem_classification", "cryoem_reconstruction")
+AGAINST_RESNET = ("resnet_lattices", "resnet_particles", "resnet_cifar", "resnet_mri")
+OF_THE_PAPER = ("cifar", "lattices", "mri", "cryoem_classification", "cryoem_reconstruction")
+NAMES = AGAINST_RESNET + OF_THE_PAPER
 ENOUGH_REPEATS = 3
 Sections = dict[str, dict[str, Any]]  # part of a recipe
 Row = dict[str, Any]

@@ -78,7 +78,7 @@ def reconstruction_defaults(
         training = schedule(count, 600_000, 40, 128, device)
     else:
         training = schedule(count, 200_000 if many_species else 150_000, 20, 256, device)
-    training |= {"precision": "float32", "learning_rate": 0.01 if many_species else 0.012}
+    training |= {"precision": "float32", "learning_rate": 0.002 if has_spokes else 0.01 if many_species else 0.012}
     recipe = {"data": {"many_species": many_species}, "model": model, "training": training, "maps": maps}
     return recipe | {"guide_volumes": has_spokes and model.get("decoder_kind", "grid") == "grid"}
 
