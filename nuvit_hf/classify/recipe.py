@@ -150,4 +150,5 @@ def needs_refit(counts: dict[str, int]) -> bool:
 
 def for_fine_tuning(defaults: Settings, model: Settings) -> Settings:
     """Adapt a default recipe to start from a trained model with these settings."""
-    return defaults | {"model": model, "training": defaults["training"] | {"learning_rate": 2e-3}}
+    rate = 4e-4 if model.get("stem_kind") == "pyramid" else 2e-3  # a pyramid's convolutions take 5 times the rate
+    return defaults | {"model": model, "training": defaults["training"] | {"learning_rate": rate}}

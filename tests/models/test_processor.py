@@ -81,7 +81,7 @@ def test_a_call_changes_neither_the_image_nor_the_processor():
 
 
 def test_a_call_takes_the_arguments_that_other_processors_do(build, token_kind, pictures):
-    model, processor = build(token_kind=token_kind, num_channels=3)
+    model, processor = build(token_kind=token_kind, num_channels=3, spoke_stem="peaks")
     squares = [picture[:, :20] for picture in pictures]
     model.config.update(model.config.resized(20))
     expected = processor.for_config(model.config)(squares, return_tensors="pt")

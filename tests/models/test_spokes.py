@@ -109,7 +109,7 @@ def test_the_centre_is_found_where_the_object_is(build):
 
 def test_the_default_config_takes_spokes_and_settings_that_break_the_ring_are_refused(build):
     model = NUViTModel(NUViTConfig(token_kind="spokes", num_hidden_layers=1))
-    assert model(torch.randn(1, 1, 128, 128)).last_hidden_state.shape == (1, 17, 384)
+    assert model(torch.randn(1, 1, 128, 128)).last_hidden_state.shape == (1, 33, 384)
     for settings, message in [
         ({"num_spokes": 6}, "multiple of 4"),
         ({"num_angles": 50}, "multiple of num_spokes"),

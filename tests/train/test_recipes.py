@@ -58,7 +58,9 @@ def test_choices_are_read_in_any_letter_case():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[2].glob("training/lattices*.yaml")), ids=lambda path: path.name
+    "path",
+    sorted(Path(__file__).parents[2].glob("training/checkpoints/nuvit-cifar*[0-9].yaml")),
+    ids=lambda path: path.name,
 )
 def test_the_committed_recipes_are_valid(path):
     given = read_recipe(path, ClassificationRecipe)

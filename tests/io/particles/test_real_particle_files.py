@@ -54,7 +54,9 @@ def assert_expected(folder, name, count, found):
 def test_metadata_gives_the_expected_values_and_no_others(folder, name):
     particles = read_particles(folder / name)
     found = {field: getattr(particles, field) for field in FIELDS}
-    if particles.shifts is not None:
+    if "_J2_" in name:  # the expected values leave out the shifts of a 2D classification
+        np.testing.assert_allclose(particles.shifts, np.load(folder / name)["alignments2D/shift"], atol=1e-4)
+    elif particles.shifts is not None:
         found |= {"shifts_px": particles.shifts, "shifts_angstrom": particles.shifts * particles.pixel_size[:, None]}
         if particles.box_size is not None:
             found["shifts_frac"] = particles.shifts / particles.box_size[:, None]
