@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _SHARE = 0.06  # of the shortest candidate's examples, for each trial
 _FEWEST_STEPS = 40
 _JUDGED = (300, 2000)  # the fewest and most validation examples; between them, a sixth of a trial's examples
+_FEWEST_JUDGED = 5  # of a rare class, where the validation split has as many
 _UNCHANGED, _MIRROR, _TURNS = "unchanged", "mirror", "quarter turns"
 _SMALL_CHANGES: Settings = {"tilt": 10, "zoom": 0.1, "contrast": 0.2}
 _KEPT = 0.6  # of each pair's separation, under a change that is safe
@@ -64,6 +65,11 @@ class Trial(NamedTuple):
     @property
     def balanced_accuracy(self) -> float:
         return float(self.weights @ self.is_right)
+
+    @property
+    def judges_every_class(self) -> bool:
+        """Whether no class has too few validation examples to show what a turn does to it."""
+        return len(self.separations().members) == self.logits[_UNCHANGED].shape[1]
 
     def is_spoiled_by(self, change: str) -> bool:
         return self.separations().spoiled_in(self.separations(change), _KEPT)
@@ -102,7 +108,11 @@ class Trials:
         labels = fitting.splits["train"].labels
         sample = sample_rows(np.arange(len(labels)), math.ceil(examples))
         self.trained = np.union1d(sample, np.unique(labels, return_index=True)[1])  # no class is left out
-        self.judged = sample_rows(np.flatnonzero(usable), int(np.clip(examples / 6, *_JUDGED)))
+        places, labels = np.flatnonzero(usable), fitting.splits["validation"].labels
+        self.judged = sample_rows(places, int(np.clip(examples / 6, *_JUDGED)))
+        rare = np.flatnonzero(np.bincount(labels[self.judged], minlength=labels.max() + 1) < _FEWEST_JUDGED)
+        for label in rare[: _JUDGED[0]]:
+            self.judged = np.union1d(self.judged, places[labels[places] == label][:_FEWEST_JUDGED])
 
     def shortened(self, recipe: ClassificationRecipe) -> ClassificationRecipe:
         """Return a recipe's trial. It takes smaller batches, to have more steps."""
@@ -156,10 +166,11 @@ def _safe_augmentation(trial: Trial) -> Settings:
     if learned < 0.5 or not safe - {_TURNS}:
         return {}
     chosen: Settings = {name: value for name, value in _SMALL_CHANGES.items() if name in safe}
-    if learned == 1 and {_MIRROR, _TURNS} <= safe:
+    is_sure = learned == 1 and trial.judges_every_class
+    if is_sure and {_MIRROR, _TURNS} <= safe:
         chosen["turn"] = True
     elif _MIRROR in safe:
-        chosen["mirror"] = 0.5 if learned == 1 else 0.25
+        chosen["mirror"] = 0.5 if is_sure else 0.25
     return chosen | {"calm_fraction": _CALM_FRACTION}
 
 
@@ -191,7 +202,7 @@ def choose_by_trials(
 
     first = trials.run(name, recipe, changes(recipe))
     done = {name: first}
-    if others and not first.is_spoiled_by(_TURNS):
+    if others and first.judges_every_class and not first.is_spoiled_by(_TURNS):
         for other, settings in others:
             done[other] = trials.run(other, settings, changes(settings))
             if done[other].clearly_beats(first) and done[other].balanced_accuracy > done[name].balanced_accuracy:

@@ -69,6 +69,9 @@ def test_a_trial_that_learned_little_allows_little():
         return trials._safe_augmentation(Trial(dict.fromkeys(changes, logits_with(gaps, labels)), labels))
 
     assert chosen(3 * np.eye(4))["turn"] and chosen(0 * partly) == {}
+    labels[labels == 3] = 2  # a class with no validation example
+    assert chosen(3 * np.eye(4)) == {"mirror": 0.25, "calm_fraction": 0.15}
+    labels = np.arange(600) % 4
     assert chosen(partly) == {"mirror": 0.25, "calm_fraction": 0.15}
 
 
