@@ -12,8 +12,7 @@ from torch.nn.functional import affine_grid, grid_sample, pad
 from nuvit_hf.models.cache import cached_tables
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.mri_images import bright_level, gridding, root_sum_of_squares, with_bright_level, zero_filled
-from nuvit_hf.models.polar import turned
-from nuvit_hf.models.transform import sample_spectrum
+from nuvit_hf.models.transform import turned_spectrum
 from nuvit_hf.simulate.mri import Acquisition
 
 _NOISE_STARTS = 2**21
@@ -148,9 +147,8 @@ def spectra_at_any_angle(images: torch.Tensor, numbers: NDArray[np.float32], con
 
     Spoke tokens ignore turns by a token's angle. This teaches them the angles between, with no interpolation.
     """
-    steps = torch.from_numpy(Draws(*numbers.T).tilt * 2 * config.num_angles).long()
-    spectra = sample_spectrum(images, config.grid, config.nufft_backend)
-    return turned(spectra, config.grid, steps.to(images.device, non_blocking=True))
+    turns = torch.from_numpy(Draws(*numbers.T).tilt.copy()).to(images.device, non_blocking=True)
+    return turned_spectrum(images, config.grid, config.nufft_backend, turns)
 
 
 def _warp(images: torch.Tensor, angle: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

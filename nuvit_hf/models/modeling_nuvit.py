@@ -314,7 +314,8 @@ class NUViTForImageClassification(NUViTPreTrainedModel):
             pixel_values, grid, spectra, ctf, rotations, particle_features, slice_counts, return_dict=True, **kwargs
         )
         pooled = outputs.pooler_output
-        if pixel_values is not None and self.config.averages_mirror and not self.training:
+        needs_mirror = self.config.averages_mirror and not self.config.mirror_invariant  # or the encoder has averaged
+        if pixel_values is not None and needs_mirror and not self.training:
             other = self.nuvit(mirrored(pixel_values, self.config.grid), slice_counts=slice_counts, return_dict=True)
             pooled = (pooled + other.pooler_output) / 2
         logits = self.classifier(pooled)

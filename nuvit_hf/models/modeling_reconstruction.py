@@ -17,8 +17,7 @@ from .modeling_nuvit import VIT_MASKS, NUViTModel, NUViTPreTrainedModel, refuse_
 from .particle_batch import ParticleBatch, to_images
 from .particle_maps import StateMaps
 from .particle_volumes import BASIS, FourierVolumes, SliceFit
-from .polar import turned
-from .transform import sample_spectrum
+from .transform import turned_spectrum
 
 _COORDINATE_FREQUENCIES = 32
 
@@ -202,8 +201,7 @@ class NUViTForReconstruction(NUViTPreTrainedModel):
             images = to_images(flipped, config.image_size, config.grid.in_disc)[:, None]
             if turns is not None:
                 images = torch.where(turns[:, None, None, None] < 0, images.flip(-1), images)
-                spectra = sample_spectrum(images, config.grid, config.nufft_backend)
-                images = turned(spectra, config.grid, (turns * 2 * config.num_angles).long())
+                images = turned_spectrum(images, config.grid, config.nufft_backend, turns)
             inputs = {"pixel_values": images}
         moments = self.latent_head(self.nuvit(**inputs, return_dict=True).pooler_output)
         mean, log_variance = moments.float().chunk(2, 1)

@@ -9,7 +9,7 @@ from .cache import cached_tables
 from .devices import constant
 from .grids import Grid
 from .nufft import NUFFT, GriddingPlan, plan_gridding, traceable_transform
-from .polar import conjugate, times_phase
+from .polar import conjugate, times_phase, turned
 
 _DISC_RADIUS, _DISC_EDGE = 0.6, 0.2  # of the image's side: where the window ends, and the width of its fall
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, as in Pillow
@@ -103,6 +103,11 @@ def sample_spectrum(images: torch.Tensor, grid: Grid, backend: str) -> torch.Ten
     else:
         spectra = torch.view_as_real(_nufft(grid, backend)(images / grid.image_size))
     return times_phase(spectra, -_origin_phases(grid, images.device).sum(-1)) if grid.in_disc else spectra
+
+
+def turned_spectrum(images: torch.Tensor, grid: Grid, backend: str, turns: torch.Tensor) -> torch.Tensor:
+    """Return `sample_spectrum`, with each image turned by its `(B,)` fraction of a turn in whole steps of the grid."""
+    return turned(sample_spectrum(images, grid, backend), grid, (turns * 2 * grid.num_angles).long())
 
 
 def mirrored(values: torch.Tensor, grid: Grid) -> torch.Tensor:
