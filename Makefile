@@ -56,5 +56,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[benchmarks,cryoem,dev,metrics,mri,onnx]'
+	$(INSTALL) '.[benchmarks,cryoem,dev,diffraction,metrics,mri,onnx]'
 	touch $@ .venv/.base

@@ -23,6 +23,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "models.modeling_reconstruction": ["NUViTForReconstruction"],
         "models.mri_data": ["KSpace", "Scan"],
         "models.nufft": ["NUFFT"],
+        "models.pattern_data": ["Diffraction"],
     },
 )
 

@@ -11,7 +11,10 @@ from torch.nn.functional import affine_grid, grid_sample, pad
 
 from nuvit_hf.models.cache import cached_tables
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
-from nuvit_hf.models.mri_images import bright_level, gridding, root_sum_of_squares, with_bright_level, zero_filled
+from nuvit_hf.models.mri_coils import root_sum_of_squares, unaliased, with_local_phase
+from nuvit_hf.models.mri_images import bright_level, with_bright_level
+from nuvit_hf.models.mri_sampling import FULLY_SAMPLED, Sampling, gridding
+from nuvit_hf.models.polar import turned_views
 from nuvit_hf.models.transform import turned_spectrum
 from nuvit_hf.simulate.mri import Acquisition
 
@@ -38,26 +41,54 @@ class Draws(NamedTuple):
 
 
 class MRIAugmentation(Acquisition):
-    """Replace this `share` of the images by what the processor makes of their simulated k-space."""
+    """Replace this `share` of the images by what the processor makes of their simulated k-space.
+
+    With a `lowest_acceleration`, each has one of three accelerations from that up to `acceleration`.
+    """
 
     share: float = Field(default=0.5, ge=0, le=1)
+    lowest_acceleration: float | None = Field(default=None, ge=1, le=64)
+
+    def sparsest(self, size: int) -> float:
+        """Return the highest `Sampling.acceleration` that it gives images of this side."""
+        highest = max(self.acceleration, self.lowest_acceleration or 1)
+        points = self.model_copy(update={"acceleration": highest}).trajectory(size)
+        found = highest if points is None else Sampling.along(points.reshape(-1, 2), (size, size)).acceleration
+        return max(found, 1.0) if self.share else 1.0
 
     def apply(self, images: torch.Tensor, draws: Draws) -> torch.Tensor:
-        """Change `(B, C, size, size)` magnitude images on their device. The draws are NumPy arrays."""
-        images, size, device = images.clone(), images.shape[-1], images.device
-        points = None if (trajectory := self.trajectory(size)) is None else trajectory.reshape(-1, 2)
+        """Change `(B, C, size, size)` images on their device: magnitudes, or complex ones with a local phase.
+
+        The draws are NumPy arrays.
+        """
+        images, accelerations = (
+            images.clone(),
+            np.geomspace(self.lowest_acceleration or self.acceleration, self.acceleration, 3),
+        )
         for row in np.flatnonzero(draws.mri < self.share).tolist():
-            exam = self.draw(images.shape[1], size, np.random.default_rng(int(draws.seed[row] * 2**24)))
-            sensitivities, measured, noise = (torch.from_numpy(x).to(device, non_blocking=True) for x in exam)
-            coil_images = images[row, :, None] * sensitivities
-            if points is None:
-                clean = torch.fft.fftshift(torch.fft.fft2(torch.fft.ifftshift(coil_images, (2, 3))), (2, 3))
-            else:
-                clean, noise = gridding(points, (size, size), device)[0](coil_images), noise.flatten(2)
-            values = (clean + noise * images[row].max()) * measured
-            seen = torch.stack([root_sum_of_squares(zero_filled(x, points, (size, size))) for x in values])
-            images[row] = with_bright_level(seen, bright_level(images[row]))
+            rng = np.random.default_rng(int(draws.seed[row] * 2**24))
+            scan = self.model_copy(
+                update={"acceleration": accelerations[int(3 * draws.mri[row] / self.share) % 3].round(6)}
+            )
+            images[row] = with_bright_level(scan.reconstruct(images[row], rng), bright_level(images[row].abs()))
         return images
+
+    def reconstruct(self, images: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+        """Measure and reconstruct `(C, size, size)` images."""
+        size, device = images.shape[-1], images.device
+        exam, trajectory = self.draw(len(images), size, rng), self.trajectory(size)
+        sensitivities, measured, noise = (torch.from_numpy(x).to(device, non_blocking=True) for x in exam)
+        coil_images = images[:, None] * sensitivities
+        if trajectory is None:
+            sampling = Sampling(np.broadcast_to(exam.measured, (size, size)))
+            clean = torch.fft.fftshift(torch.fft.fft2(torch.fft.ifftshift(coil_images, (2, 3))), (2, 3))
+        else:
+            sampling = Sampling.along(points := trajectory.reshape(-1, 2), (size, size))
+            clean, noise = gridding(points, (size, size), device)[0](coil_images), noise.flatten(2)
+        seen = [sampling.zero_filled(x) for x in (clean + noise * images.abs().max()) * measured]
+        if sampling.acceleration > FULLY_SAMPLED:
+            seen = [unaliased(x, sampling) for x in seen]
+        return torch.stack([with_local_phase(x) if images.is_complex() else root_sum_of_squares(x) for x in seen])
 
 
 class Augmentation(BaseModel):
@@ -142,12 +173,14 @@ def _noise(images: torch.Tensor, numbers: NDArray[np.float32]) -> torch.Tensor:
     return stretches[starts.to(images.device, non_blocking=True)].view(images.shape)
 
 
-def spectra_at_any_angle(images: torch.Tensor, numbers: NDArray[np.float32], config: NUViTConfig) -> torch.Tensor:
-    """Return the polar spectra of `(B, C, size, size)` images, each turned at random by its row of `Draws`.
+def at_any_angle(images: torch.Tensor, numbers: NDArray[np.float32], config: NUViTConfig) -> torch.Tensor:
+    """Return the polar spectra of `(B, C, size, size)` images, or patterns' views, each turned by its row of `Draws`.
 
     Spoke tokens ignore turns by a token's angle. This teaches them the angles between, with no interpolation.
     """
     turns = torch.from_numpy(Draws(*numbers.T).tilt.copy()).to(images.device, non_blocking=True)
+    if config.diffraction:
+        return images if config.fixed_direction else turned_views(images, turns)
     return turned_spectrum(images, config.grid, config.nufft_backend, turns)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,12 @@ from nuvit_hf.classify.columns import (
     split_column,
 )
 from nuvit_hf.classify.groups import with_found_groups
-from nuvit_hf.classify.sources import FileSource
+from nuvit_hf.classify.patterns import file_source
 from nuvit_hf.classify.subjects import find_subjects, subjects_origin
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.items import Entry
+from nuvit_hf.io.items import Entry, ItemOptions
 from nuvit_hf.io.kspace import KSpaceOptions
-from nuvit_hf.io.tables import PATH_COLUMNS
+from nuvit_hf.io.tables import PATH_COLUMNS, canonical_number
 from nuvit_hf.train.examples import Examples, encode_labels, label_spelling
 from nuvit_hf.train.splits import Splits, split_named
 
@@ -34,26 +35,40 @@ def _locate(text: str, table: Path) -> Path | None:
     return next((x for path in spellings for x in (table.parent / path, path) if text and x.exists()), None)
 
 
-def table_entries(table: pd.DataFrame, origin: Path, options: KSpaceOptions) -> list[Entry]:
-    """Return the files that `read_table`'s rows list. A row's own k-space options replace the common ones."""
-    own = {name: first_column(table.columns, [name]) for name in KSpaceOptions.__annotations__}
+def _option_columns(options: ItemOptions) -> list[str]:
+    """Name the columns that give a row options of its own. In a table of scans, "mask" means something else."""
+    return (
+        ["frame", "beam_centre", "mask", "variable"] if options.get("diffraction") else [*KSpaceOptions.__annotations__]
+    )
+
+
+def _frame(text: str | None, row: str) -> int | None:
+    if text is not None and not canonical_number(text).isdecimal():
+        raise InputError(f"{row}: frame is {text}. Give a whole number, counting from 0.")
+    return None if text is None else int(canonical_number(text))
+
+
+def table_entries(table: pd.DataFrame, origin: Path, options: ItemOptions) -> list[Entry]:
+    """Return the files that `read_table`'s rows list. A row's own options replace the common ones."""
+    own = {name: first_column(table.columns, [name]) for name in _option_columns(options)}
+    locate, kind = cache(lambda text: _locate(text, origin)), "pattern" if options.get("diffraction") else ""
     path_column, entries = first_column(table.columns, PATH_COLUMNS), []
     for number, cells in zip(table.index, table.to_dict("records"), strict=True):
         row, text = f"{origin}, row {number}", cells[path_column]
-        if (path := _locate(text, origin)) is None:
+        if (path := locate(text)) is None:
             cause = f"there is no file {origin.parent / text}" if text else f"{path_column} is blank"
             raise InputError(f"{row}: {cause}. Give a path that is absolute or relative to the table, or drop the row.")
         given: Any = {name: cells[column] for name, column in own.items() if column and cells[column]}
-        if "trajectory" in given:
-            given["trajectory"] = _locate(given["trajectory"], origin) or given["trajectory"]
-        entries.append(Entry(path, options | given, row))
+        given |= {name: locate(given[name]) or given[name] for name in given.keys() & {"trajectory", "mask"}}
+        frame = _frame(given.pop("frame", None), row)
+        entries.append(Entry(path, options | given, row, kind, frame))
     return entries
 
 
 def _filled(cells: pd.Series, origin: Path) -> pd.Series:
     """Return a column with each value in its commonest spelling, whatever its letter case or decimal mark."""
     if (blank := cells.str.fullmatch(f"(?:{_BLANKS})", case=False) | ((cells == "-") & ~(cells == "+").any())).any():
-        shown = f" ({cell})" if (cell := cells[blank].iloc[0]) else ""
+        shown = f" ({cell})" if (cell := cells[blank.to_numpy()].iloc[0]) else ""
         raise InputError(f"{origin}, row {blank.idxmax()}: {cells.name} is blank{shown}. Fill it in, or drop the row.")
     values = cells.str.normalize("NFKC").str.split().str.join(" ").map(label_spelling)
     spellings = {name.casefold(): name for name, _ in reversed(Counter(values).most_common())}
@@ -78,13 +93,14 @@ def labelled_rows(table: pd.DataFrame, origin: Path, label_column: str) -> tuple
     return table.assign(**{label_column: _filled(table[label_column], origin)}), splits
 
 
-def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, options: KSpaceOptions) -> Splits:
+def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, options: ItemOptions) -> Splits:
     """Turn `read_table`'s rows into splits."""
     label_column, group_column = columns.find(list(table.columns), LABEL_COLUMNS, str(origin))
     table, splits = labelled_rows(table, origin, label_column)
+    source, numbers = file_source(table_entries(table, origin, options))
+    table, splits = table.iloc[numbers], splits.iloc[numbers]  # a stack has a row for each of its frames
     labels, classes = encode_labels(table[label_column].to_numpy(str))
-    source = FileSource(table_entries(table, origin, options))
-    paths = [entry.path.absolute() for entry in source.entries]
+    paths = [Path(name).absolute() for name in source.names(range(len(source)))]
     _refuse_spanning("file", [path.resolve() for path in paths], splits, origin)
     groups, grouped_by = None, tuple[str, ...]()
     if not columns.is_ungrouped:
@@ -101,9 +117,9 @@ def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, op
     found = {name: examples.select((splits == name).to_numpy()) for name in splits.unique()}
     if columns.names_groups(table.columns):
         return found
-    known = [PATH_COLUMNS, [split_column(table)], [label_column], *([name] for name in KSpaceOptions.__annotations__)]
+    known = [PATH_COLUMNS, [split_column(table)], [label_column], *([name] for name in _option_columns(options))]
     others = table.drop(columns=list({first_column(table.columns, names) for names in known} - {None}))
-    return with_found_groups(found, {name: others[splits == name] for name in found})
+    return with_found_groups(found, {name: others[(splits == name).to_numpy()] for name in found})
 
 
 def _refuse_spanning(kind: str, members: Iterable[object] | None, parts: pd.Series, origin: Path) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 from transformers import set_seed
 
-from nuvit_hf.classify.augmentation import Draws, spectra_at_any_angle
+from nuvit_hf.classify.augmentation import Draws, at_any_angle
 from nuvit_hf.classify.copies import pixel_keys
 from nuvit_hf.classify.inference import Answers, best_answers, class_names, compute_logits, fixed_inputs
 from nuvit_hf.classify.recipe import ClassificationRecipe, classification_defaults, for_fine_tuning, spoke_candidates
-from nuvit_hf.classify.sources import ImageSource
+from nuvit_hf.classify.sources import ACCELERATION, ImageSource
 from nuvit_hf.cryoem.class_volumes import slice_classifier
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.metrics.classification import RANKED, score_rankings
@@ -44,7 +44,7 @@ class Pretrained:
     """A model to start from."""
 
     def __init__(self, name: str | Path) -> None:
-        self.name, self.model = name, load_any_model(name)[0]
+        self.name, (self.model, self.processor) = name, load_any_model(name)
         if self.model.config.tokens.needs_poses or isinstance(self.model, NUViTForReconstruction):
             raise InputError(
                 f"{name} holds the volumes of one molecule, which do not carry over. Train without --from."
@@ -90,6 +90,20 @@ class Pretrained:
         return model
 
 
+class Candidates(NamedTuple):
+    """What trials may choose from.
+
+    Attributes:
+        recipes: By the names of their tokens. The first is the default.
+        with_phase: The same for k-space or complex images that are read with their local phase, if that is open.
+        may_undersample: Whether training on simulated undersampling is open.
+    """
+
+    recipes: dict[str, ClassificationRecipe]
+    with_phase: dict[str, ClassificationRecipe]
+    may_undersample: bool
+
+
 def resolve_recipe(
     given: ClassificationRecipe,
     examples: Examples,
@@ -98,7 +112,7 @@ def resolve_recipe(
     start: Pretrained | None = None,
 ) -> ClassificationRecipe:
     """Complete a recipe with the defaults for these training examples. `origin` is what it was read from."""
-    return next(iter(candidate_recipes(given, examples, origin, device, start).values()))
+    return next(iter(candidate_recipes(given, examples, origin, device, start).recipes.values()))
 
 
 def candidate_recipes(
@@ -107,18 +121,30 @@ def candidate_recipes(
     origin: SettingsSource,
     device: torch.device,
     start: Pretrained | None = None,
-) -> dict[str, ClassificationRecipe]:
-    """Return `resolve_recipe` and then, by the names of their tokens, any others that trials may prefer."""
+) -> Candidates:
+    """Return `resolve_recipe`, and any others that trials may prefer."""
     survey = examples.source.survey(examples.rows)
     survey = survey._replace(num_slices=min(survey.num_slices, given.data.num_slices))
     if given.data.centre_by_shifts is not None:
         survey = survey._replace(has_shifts=given.data.centre_by_shifts)
-    first = _completed(given, {}, survey, examples, origin, device, start)
-    recipes = {first.model["token_kind"].replace("_", " "): first}
-    if first.trials and given.leaves_tokens_open and not start:
-        for name, model in spoke_candidates(survey, first.model["image_size"]).items():
-            recipes[name] = _completed(given, model, survey, examples, origin, device, start)
-    return recipes
+    if start and given.data.local_phase is None and start.processor.local_phase:
+        given = given.over({"data": {"local_phase": True}})
+
+    def family(given: ClassificationRecipe, ending: str = "") -> dict[str, ClassificationRecipe]:
+        first = _completed(given, {}, survey, examples, origin, device, start)
+        recipes = {first.model["token_kind"].replace("_", " ") + ending: first}
+        if first.trials and given.leaves_tokens_open and not start:
+            for name, model in spoke_candidates(survey, first.model["image_size"]).items():
+                recipes[name + ending] = _completed(given, model, survey, examples, origin, device, start)
+        return recipes
+
+    recipes, with_phase, is_mri = family(given), {}, survey.kind == "scans"
+    first = next(iter(recipes.values()))
+    is_phase_open = first.trials and survey.has_phase and given.data.local_phase is None and not start
+    if is_phase_open and "full_turn" not in given.model:
+        with_phase = family(given.over({"data": {"local_phase": True}}), " with local phase")
+    may_undersample = is_mri and "augmentation.mri" not in given.said() and not given.model.get("full_turn")
+    return Candidates(recipes, with_phase, may_undersample)
 
 
 def _completed(
@@ -133,6 +159,10 @@ def _completed(
     chosen = start.settings(given.model) if start else model | given.model
     if survey.is_particles and not survey.has_shifts and chosen.get("spoke_stem") in ("object", "both"):
         chosen = chosen | {"find_centre": True} | given.model  # also for a model that began on centred particles
+    if given.data.local_phase:
+        survey = survey._replace(is_complex=True)
+    if chosen.get("diffraction", survey.kind == "patterns") != (survey.kind == "patterns"):
+        raise InputError("--diffraction does not fit this recipe or --from model. Use it for all of them, or for none.")
     epochs = given.training.epochs if "training.epochs" in given.said() else None
     defaults = classification_defaults(survey, len(examples), device, chosen, epochs)
     defaults["trials"] = given.leaves_tokens_open and given.leaves_augmentation_open and not survey.is_particles
@@ -143,7 +173,7 @@ def _completed(
         recipe.model.setdefault("norm_group_size", _LARGEST_GROUP if images % _LARGEST_GROUP == 0 else images)
     config = classifier_config(recipe, examples.classes, origin)
     given.refuse_ignored(config, survey, origin)
-    if recipe.augmentation.mri and (config.full_turn or survey.is_particles):
+    if recipe.augmentation.mri and ((config.full_turn and not recipe.data.local_phase) or survey.is_particles):
         raise InputError("augmentation.mri takes magnitude images, which this data does not hold. Leave it out.")
     return recipe
 
@@ -188,7 +218,7 @@ def classification_task(
         augmentation = recipe.augmentation.at(epoch / schedule.epochs)
         images = augmentation.apply(batch["pixel_values"], draws, black)
         return batch | {
-            "pixel_values": spectra_at_any_angle(images, draws, config) if config.tokens.turns_with_image else images
+            "pixel_values": at_any_angle(images, draws, config) if config.tokens.turns_with_image else images
         }
 
     def rank(logits: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
@@ -216,6 +246,7 @@ class ClassifierFitting:
             **recipe.data.model_dump(include={"num_slices", "slice_plane", "field_of_view_mm"}),
             centre_by_shifts=bool(recipe.data.centre_by_shifts),
             flip_phases=bool(recipe.data.flip_phases),
+            local_phase=bool(recipe.data.local_phase),
         )
         self.processor = plain.with_settings(**train.source.calibrate(train.rows, plain, device))
         if config.tokens.needs_poses:
@@ -224,7 +255,9 @@ class ClassifierFitting:
         else:
             self.model = self._new_model(config, recipe.seed).to(device)
         self.decoded: dict[str, BatchedArrays] = {}
-        folder = f"decoded_{config.image_size}" if recipe.trials else "decoded"  # trials may choose another size
+        self._accelerations: dict[str, float] = {}
+        # Trials may choose another size, or the phase.
+        folder = f"decoded_{config.image_size}{'_phase' * plain.local_phase}" if recipe.trials else "decoded"
         for name in splits:
             if name not in self.decoded:
                 self._decode([x for x in splits if splits[x].source is splits[name].source], cache / folder / name)
@@ -238,12 +271,15 @@ class ClassifierFitting:
     ) -> "ClassifierFitting":
         """Return a fitting of a new model of images, on all splits or on the examples at these `places` of some.
 
-        It shares the decoded inputs, unless it takes images of another size.
+        It shares the decoded inputs, unless it takes others.
         """
         places = places or {name: np.arange(len(split)) for name, split in self.splits.items()}
         splits = {name: self.splits[name].select(own) for name, own in places.items()}
         config, device = classifier_config(recipe, splits["train"].classes), self.model.device
-        if config.image_size != self.model.config.image_size:
+        if (
+            config.image_size != self.model.config.image_size
+            or bool(recipe.data.local_phase) != self.processor.local_phase
+        ):
             return ClassifierFitting(splits, recipe, cache, device, self.start)
         other = copy(self)
         other.splits, other.schedule, other.processor = splits, recipe.training, self.processor.for_config(config)
@@ -265,7 +301,18 @@ class ClassifierFitting:
         arrays = sweep(read, rows, source.chunk_size(self.processor), f"Reading {', '.join(names)}", folder)
         arrays["labels"] = np.concatenate([part.labels for part in parts])
         places = np.split(np.arange(len(rows)), np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        if (accelerations := arrays.pop(ACCELERATION, None)) is not None:
+            self._accelerations |= {
+                name: float(accelerations[own].max()) for name, own in zip(names, places, strict=True)
+            }
         self.decoded |= {name: BatchedArrays(arrays, own) for name, own in zip(names, places, strict=True)}
+
+    def trained_processor(self, recipe: ClassificationRecipe) -> NUViTImageProcessor:
+        """Return the processor to save, which knows the sparsest k-space of the training data and its augmentation."""
+        simulated = recipe.augmentation.mri.sparsest(self.model.config.image_size) if recipe.augmentation.mri else 1.0
+        return self.processor.with_settings(
+            max_acceleration=round(max(self._accelerations.get("train", 1), simulated), 2)
+        )
 
     def pixel_keys(self) -> dict[str, NDArray[np.uint64]]:
         """Return each split's keys, from its decoded images. Particles have none."""

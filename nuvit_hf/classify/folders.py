@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from nuvit_hf.classify.sources import FileSource
+from nuvit_hf.classify.patterns import file_source
 from nuvit_hf.classify.subjects import find_subjects, subjects_origin
+from nuvit_hf.io.diffraction.nexus import NEXUS_SUFFIXES, linked_files
+from nuvit_hf.io.diffraction.stacks import PATTERN_SUFFIXES
 from nuvit_hf.io.errors import InputError, abbreviate
 from nuvit_hf.io.files import natural_order
 from nuvit_hf.io.images import IMAGE_SUFFIXES
-from nuvit_hf.io.items import Entry, item_files, kind_of_item
-from nuvit_hf.io.kspace import KSpaceOptions
+from nuvit_hf.io.items import Entry, ItemOptions, item_files, kind_of_item
 from nuvit_hf.io.run_records import RUN_RECORD
 from nuvit_hf.io.scans import read_patient
 from nuvit_hf.io.scans.dicom_frames import is_dicom
@@ -28,7 +29,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System 
 _PICTURE_SUFFIXES = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != ".npy")
 _PICTURES_PER_COMPANION = 4
 _PART_OF_A_SET = re.compile(r"(?i)(fold|split|part|batch|shard|chunk)[ _-]?\d+")
-KINDS_OF_ITEM = f"images ({' '.join(IMAGE_SUFFIXES)}), scans or k-space"
+KINDS_OF_ITEM = f"images ({' '.join(IMAGE_SUFFIXES)}), scans, k-space or patterns"
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +58,21 @@ def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return [Path(name) for name in sorted(found, key=natural_order)]
 
 
-def kinds_of_items(folder: Path, options: KSpaceOptions) -> dict[Path, str]:
+def _pattern_files(folder: Path, options: ItemOptions) -> list[Path]:
+    """List the files of patterns, without the mask, and without the data files that a master file stands for."""
+    files = find_files(folder, PATTERN_SUFFIXES)
+    taken = {other for path in files if path.suffix.lower() in NEXUS_SUFFIXES for other in linked_files(path)}
+    taken |= {Path(mask).resolve()} if (mask := options.get("mask")) else set()
+    return [path for path in files if path.resolve() not in taken] if taken else files
+
+
+def kinds_of_items(folder: Path, options: ItemOptions) -> dict[Path, str]:
     """Return every item at any depth with its kind, in natural order, without the files that only accompany one.
 
     A folder of DICOM files is one scan. If they are of several patients, each file is.
     """
+    if options.get("diffraction"):
+        return dict.fromkeys(_pattern_files(folder, options), "pattern")
     trajectory = Path(options.get("trajectory") or "_").resolve()
     found: dict[Path, str] = {}
     for parent, files in _walk(folder):
@@ -85,13 +96,13 @@ def companion_kinds(kinds: Iterable[str]) -> set[str]:
     return {"kspace"} if _PICTURES_PER_COMPANION * counts["kspace"] < counts["image"] else set()
 
 
-def find_items(folder: Path, options: KSpaceOptions) -> list[Entry]:
+def find_items(folder: Path, options: ItemOptions) -> list[Entry]:
     """List the images, scans and k-space at any depth."""
     found = kinds_of_items(folder, options)
     return without_kinds(found, companion_kinds(found.values()), options)
 
 
-def without_kinds(found: dict[Path, str], kinds: set[str], options: KSpaceOptions) -> list[Entry]:
+def without_kinds(found: dict[Path, str], kinds: set[str], options: ItemOptions) -> list[Entry]:
     """List the items that are of none of these kinds."""
     if left_out := [path.name for path, kind in found.items() if kind in kinds]:
         logger.warning("Leaving out %d files as previews or notes: %s", len(left_out), abbreviate(left_out, 3))
@@ -141,7 +152,7 @@ def _check_class_level(folder: Path) -> None:
 
 
 def _read_classes(
-    folder: Path, allow_empty: bool, options: KSpaceOptions, out: Path | None, inner: str = ""
+    folder: Path, allow_empty: bool, options: ItemOptions, out: Path | None, inner: str = ""
 ) -> Examples | None:
     """Read a folder for each class or, with `inner`, the subfolder of that name in each."""
     if not inner:
@@ -162,13 +173,14 @@ def _read_classes(
     if not entries:
         return None
     labels, classes = encode_labels(np.repeat([path.name for path in files], [len(x) for x in files.values()]))
-    return Examples(FileSource(entries), np.arange(len(entries)), labels, classes)
+    source, numbers = file_source(entries)
+    return Examples(source, np.arange(len(source)), labels[numbers], classes)
 
 
 def _with_subjects(splits: Splits) -> Splits:
     """Group the files of all splits at once, so that a subject has one name in all of them."""
     sources: list[Any] = [examples.source for examples in splits.values()]
-    paths = [entry.path for source in sources for entry in source.entries]
+    paths = [Path(name) for source in sources for name in source.names(range(len(source)))]
     subjects = find_subjects(paths, any(source.has_mri for source in sources))
     if subjects is None:
         return splits
@@ -180,7 +192,7 @@ def _with_subjects(splits: Splits) -> Splits:
     }
 
 
-def read_class_folders(folder: Path, is_ungrouped: bool, options: KSpaceOptions, out: Path | None = None) -> Splits:
+def read_class_folders(folder: Path, is_ungrouped: bool, options: ItemOptions, out: Path | None = None) -> Splits:
     """Read `CLASS/...`, `SPLIT/CLASS/...` or `CLASS/SPLIT/...`. A test folder without classes is left out."""
     folder = _unwrapped(folder)
     named = [(split, path) for path in subfolders(folder) if (split := split_named(path.name))]

@@ -1,5 +1,6 @@
 """Run a classifier over data."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nuvit_hf.classify.sources import ACCELERATION
 from nuvit_hf.metrics.classification import RANKED
 from nuvit_hf.models.configuration_nuvit import NUViTConfig
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
@@ -19,6 +21,8 @@ from nuvit_hf.train.stages import sweep
 
 Answers = NDArray[np.void]  # `(N, k)` best classes, best first, with the fields "label", a class number, and "score"
 Keep = Callable[[torch.Tensor], NDArray[Any]]  # what to keep of a batch's `(B, classes)` logits
+
+logger = logging.getLogger(__name__)
 
 
 def all_logits(logits: torch.Tensor) -> NDArray[np.float32]:
@@ -84,7 +88,9 @@ def compute_logits(
     """Return what is kept of the rows' logits. `read` gives the inputs for chunks of at most `step` rows."""
 
     def logits(batch: Batch) -> Arrays:
-        inputs = {name: values.to(model.device) for name, values in batch.items() if name != "labels"}
+        inputs = {
+            name: values.to(model.device) for name, values in batch.items() if name not in ("labels", ACCELERATION)
+        }
         return {"logits": keep(model(**inputs).logits.float())}
 
     return sweep(lambda chunks: map(logits, read(chunks)), rows, step, "Predicting")["logits"]
@@ -93,3 +99,21 @@ def compute_logits(
 def class_names(config: NUViTConfig) -> tuple[str, ...]:
     """Return the classes in the order of the logits."""
     return tuple(str(config.id2label[number]) for number in range(config.num_labels))
+
+
+class Sparsest:
+    """Shown the batches as they are read, it keeps the highest `acceleration` of any k-space among them."""
+
+    acceleration = 1.0
+
+    def look(self, batch: Batch) -> None:
+        if ACCELERATION in batch:
+            self.acceleration = max(self.acceleration, round(float(batch[ACCELERATION].max()), 2))
+
+    def warn_if_unrecorded(self, processor: NUViTImageProcessor) -> None:
+        if self.acceleration > 1 and processor.max_acceleration is None:
+            logger.warning(
+                "Warning: some k-space is undersampled %.2g times, and this model does not record how sparse its "
+                "training data were. Its answers may be far less accurate. Train it again to have that checked.",
+                self.acceleration,
+            )

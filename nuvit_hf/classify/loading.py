@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -21,13 +22,13 @@ from nuvit_hf.classify.folders import (
     read_class_folders,
     subfolders,
 )
+from nuvit_hf.classify.patterns import PatternFiles, PatternTable, with_stacks_as_groups
 from nuvit_hf.classify.sources import FileSource, ImageSource
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.errors import InputError, abbreviate
 from nuvit_hf.io.files import first_bytes, is_hub_name
-from nuvit_hf.io.items import Entry, FileOptions, separate
-from nuvit_hf.io.kspace import KSpaceOptions
+from nuvit_hf.io.items import Entry, FileOptions, ItemOptions, separate
 from nuvit_hf.io.kspace.options import refuse_unused
 from nuvit_hf.io.particles import ParticleFiles, holds_particles
 from nuvit_hf.io.particles.cryodrgn import is_stack_list
@@ -35,6 +36,7 @@ from nuvit_hf.io.particles.table import Particles
 from nuvit_hf.io.scans.oasis import holds_oasis, read_oasis
 from nuvit_hf.io.tables import TABLE_SUFFIXES, read_table
 from nuvit_hf.train.examples import Examples, Source, encode_labels
+from nuvit_hf.train.rows import Rows
 from nuvit_hf.train.splits import Splits
 
 _LABEL_COLUMNS = ("rlnClassNumber", "alignments3D/class")
@@ -91,7 +93,14 @@ def load_splits(
     data: str | Path, columns: ColumnChoice, out: Path | None = None, **files: Unpack[FileOptions]
 ) -> Splits:
     """Open labelled data of any kind. Data with no splits of its own is all "train". `out` is a run's folder."""
-    splits = _read_splits(data, columns, out, *separate(files))
+    particle_files, options = separate(files)
+    splits = _read_splits(data, columns, out, particle_files, options)
+    if options.get("diffraction"):
+        refuse_unused(data, particle_files)
+        for name, examples in splits.items():
+            if isinstance(examples.source, ImageSource):
+                splits[name] = replace(examples, source=PatternTable(examples.source, str(data), options))
+        return splits if columns.is_ungrouped else with_stacks_as_groups(splits)
     _apply_options([examples.source for examples in splits.values()], str(data), files)
     return splits
 
@@ -110,7 +119,7 @@ def _apply_options(sources: list[Source], data: str, files: FileOptions) -> None
 
 
 def _read_splits(
-    data: str | Path, columns: ColumnChoice, out: Path | None, particle_files: ParticleFiles, options: KSpaceOptions
+    data: str | Path, columns: ColumnChoice, out: Path | None, particle_files: ParticleFiles, options: ItemOptions
 ) -> Splits:
     data, config = _without_config(data)
     path = Path(data)
@@ -124,7 +133,7 @@ def _read_splits(
         raise InputError(f"{data}: there is no such file or folder. Check the path; a Hub name reads owner/name.")
     if table := _table_at(path):
         return read_file_table(read_table(table), table, columns, options)
-    if holds_particles(path):
+    if not options.get("diffraction") and holds_particles(path):
         return {"train": labelled_particles(read_particles(path, **particle_files), columns)}
     if path.is_file():
         if path.suffix.lower() != ".parquet":
@@ -159,6 +168,9 @@ def load_unlabelled(paths: list[Path], **files: Unpack[FileOptions]) -> list[Sou
     for path in paths:
         if not path.exists():
             raise InputError(f"{path}: there is no such file or folder. Check the path.")
+    if options.get("diffraction"):
+        refuse_unused(paths[0], particle_files)
+        return [PatternFiles([entry for path in paths for entry in _entries_at(path, options)])]
     for are_particles, group in groupby(paths, lambda path: not _table_at(path) and holds_particles(path)):
         if are_particles:
             sources += [ParticleSource(read_particles(path, **particle_files)) for path in group]
@@ -168,10 +180,18 @@ def load_unlabelled(paths: list[Path], **files: Unpack[FileOptions]) -> list[Sou
     return sources
 
 
-def _entries_at(path: Path, options: KSpaceOptions) -> list[Entry]:
+def _entries_at(path: Path, options: ItemOptions) -> list[Entry]:
     if table := _table_at(path):
         return table_entries(read_table(table), table, options)
-    found = find_items(path, options) if path.is_dir() else [Entry(path, options)]
+    kind = "pattern" if options.get("diffraction") else ""
+    found = find_items(path, options) if path.is_dir() else [Entry(path, options, kind=kind)]
     if not found:
         raise InputError(f"{path} holds no {KINDS_OF_ITEM}. Give another folder.")
     return found
+
+
+def places_of(source: Source, rows: Rows) -> list[dict[str, Any]]:
+    """Return each row's "file" and, for a diffraction pattern, its "frame"."""
+    if isinstance(source, PatternFiles):
+        return [{"file": str(path), "frame": frame} for path, frame in source.places(rows)]
+    return [{"file": name} for name in source.names(rows)]

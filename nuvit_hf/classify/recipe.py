@@ -7,6 +7,8 @@ from pydantic import Field
 
 from nuvit_hf.classify.augmentation import Augmentation
 from nuvit_hf.models.configuration_nuvit import TOKENIZERS, NUViTConfig
+from nuvit_hf.models.pattern_views import view_shape
+from nuvit_hf.models.tokens_patterns import PATTERN_SETTINGS
 from nuvit_hf.train.defaults import encoder_settings, image_model, image_row, schedule
 from nuvit_hf.train.examples import Survey
 from nuvit_hf.train.hardware import is_large
@@ -18,7 +20,9 @@ _FINEST_PEAKS = 128  # the largest side at which spoke tokens are tried. A latti
 # For each spoke stem: its learning rate, and the factor on the examples that wave packets would see.
 _SPOKE_SCHEDULES = {"peaks": (0.015, 0.6), "both": (0.015, 0.6), "object": (0.012, 3)}
 _PARTICLES_SEEN = 1_500_000
-_LEAVES_TOKENS_OPEN = {"image_size", "num_channels", "full_turn", "resampling"}
+_LEAVES_TOKENS_OPEN = {"image_size", "num_channels", "full_turn", "resampling", "diffraction"}
+_NOT_FOR_PATTERNS = {"shift", "turn", "tilt", "zoom", "erase", "mri"}
+_PATTERNS_SEEN = 50_000
 _CHOSEN_CHANGES = {"flip", "average_flips", "turn", "mirror", "tilt", "zoom", "contrast", "calm_fraction"}
 
 
@@ -27,12 +31,14 @@ class DataOptions(SplitOptions):
 
     With `refit`, training goes on for half as many epochs again with the validation split added, once that is scored.
     `centre_by_shifts` and `flip_phases` correct particles for a model that takes no poses, by their shifts and CTFs.
+    With `local_phase`, k-space and complex images keep the phase that is not smooth.
     """
 
     label_column: str | None = None
     group_by: str | None = None
     refit: bool | None = None
-    value_scale: Literal["8_bit", "as_stored", "bright_level", "standardised"] | None = None
+    value_scale: Literal["8_bit", "as_stored", "bright_level", "standardised", "log_counts"] | None = None
+    local_phase: bool | None = None
     centre_by_shifts: bool | None = None
     flip_phases: bool | None = None
     num_slices: int = Field(default=16, ge=1, le=1024)
@@ -68,12 +74,23 @@ class ClassificationRecipe(Recipe):
         for name in ("centre_by_shifts", "flip_phases"):
             if getattr(self.data, name) is not None and (config.tokens.needs_poses or not survey.is_particles):
                 raise ignored(origin, f"data.{name}", "it is for particles, and a model that takes no poses")
+        if self.data.local_phase and not survey.has_phase:
+            raise ignored(origin, "data.local_phase", "this data is not all k-space or gray complex images")
+        if survey.kind == "patterns":
+            changes = self.augmentation.model_dump(include=_NOT_FOR_PATTERNS, exclude_defaults=True)
+            names = [f"augmentation.{name}" for name in changes]
+            if "image_size" in self.model and "num_shells" not in self.model:
+                names.append("model.image_size")
+            for name in names:
+                raise ignored(origin, name, "a diffraction pattern is read on a grid of num_shells × num_angles")
         if survey.is_particles and self.trials:
             raise ignored(origin, "trials", "particles have no up, so there is nothing to choose")
 
 
 def spoke_candidates(survey: Survey, default_size: int) -> dict[str, Settings]:
     """Return, by name, the model settings that trials compare with wave packets of `default_size`."""
+    if survey.kind == "patterns":
+        return {"spokes with a fixed direction": {"fixed_direction": True}}
     size = max(default_size, min(survey.side // 32 * 32, _FINEST_PEAKS)) if survey.kind == "images" else default_size
     return {
         "spokes of peaks": {"token_kind": "spokes", "spoke_stem": "peaks", "image_size": size},
@@ -125,10 +142,27 @@ def _particle_image_defaults(
     return recipe | {"augmentation": {"flip": True, "average_flips": True, "noise": 0.4}}
 
 
+def _pattern_defaults(survey: Survey, count: int, device: torch.device, chosen: Settings) -> Settings:
+    """Return the recipe for diffraction patterns."""
+    shells, angles = view_shape(survey.side, 192 if is_large(device) else 96)
+    model = encoder_settings(chosen.get("hidden_size", 96), 2) | PATTERN_SETTINGS | {"diffraction": True}
+    model |= {
+        "image_size": 2 * chosen.get("num_shells", shells),
+        "num_shells": shells,
+        "num_angles": angles,
+        "num_spokes": 32,
+    }
+    training = schedule(count, _PATTERNS_SEEN * (20 if is_large(device) else 1), 60, 64, device)
+    training |= {"label_smoothing": 0.1, "class_balance": 1.0, "learning_rate": 0.015, "weight_decay": 0.2}
+    return {"data": {"value_scale": survey.value_scale}, "model": model | chosen, "training": training}
+
+
 def classification_defaults(
     survey: Survey, count: int, device: torch.device, chosen: Settings, epochs: float | None = None
 ) -> Settings:
     """Return the recipe for any kind of labelled data. Particles get slice tokens if they have poses."""
+    if survey.kind == "patterns":
+        return _pattern_defaults(survey, count, device, chosen)
     if not survey.is_particles:
         return image_defaults(survey, count, device, chosen, epochs)
     if TOKENIZERS[chosen.get("token_kind", "slices" if survey.kind == "posed_particles" else "spokes")].needs_poses:

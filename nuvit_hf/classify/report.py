@@ -7,18 +7,23 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from nuvit_hf.classify.attribution import attribute
+from nuvit_hf.classify.attribution_plots import classes_figure
 from nuvit_hf.classify.inference import Answers
 from nuvit_hf.metrics.classification import FEWEST_GROUPS
 from nuvit_hf.models.grids import Grid
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
+from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.report.page import Section, plot_style, provenance, render_page
 from nuvit_hf.report.plots import gallery, show_image, show_spectrum, training_curves
 from nuvit_hf.report.score_notes import describe_trials, score_notes
 from nuvit_hf.train.examples import Examples
+from nuvit_hf.train.rows import sample_rows
 
 _MISTAKES = 12
 _NAMED_CLASSES = 30
 _MATRIX_SIDE = 500
+_EXPLAINED_CLASSES, _EXPLAINED_EACH, _EXPLAINED_SLICES = 100, 12, 96
 
 
 def _short(name: str) -> str:
@@ -110,9 +115,35 @@ def _mistakes(examples: Examples, found: Answers, processor: NUViTImageProcessor
     )
 
 
+def _frequencies(examples: Examples, model: NUViTForImageClassification, processor: NUViTImageProcessor) -> Section:
+    """Explain a few examples of each class. The fewer the classes and the slices, the more examples there are."""
+    labels = np.argsort(-np.bincount(examples.labels), kind="stable")[:_EXPLAINED_CLASSES]
+    view, found = examples.source.field_of_view(int(examples.rows[0]), processor), {}
+    for label in np.intersect1d(labels, examples.labels).tolist():
+        rows, own, slices = sample_rows(examples.rows[examples.labels == label], _EXPLAINED_EACH), [], 0
+        for batch in examples.source.inputs(list(rows[:, None]), processor, model.device):
+            own.append(attribute(model, batch["pixel_values"], label, view, steps=8))
+            if (slices := slices + len(batch["pixel_values"])) * len(labels) >= _EXPLAINED_SLICES:
+                break
+        name = _short(examples.classes[label])
+        found[f"{name} ({label})" if name in found else name] = own[0]._replace(
+            polar=np.mean([x.polar for x in own], 0)
+        )
+    text = (
+        "The mean over a few validation examples of each class. Red speaks for the class, and blue against it. "
+        "nuvit explain shows the same for any one file."
+    )
+    return Section("Which frequencies each class is told by", text, figure=classes_figure(found))
+
+
 @plot_style()
 def classification_report(
-    name: str, record: dict[str, Any], validation: Examples, answers: Answers, processor: NUViTImageProcessor
+    name: str,
+    record: dict[str, Any],
+    validation: Examples,
+    answers: Answers,
+    model: NUViTForImageClassification,
+    processor: NUViTImageProcessor,
 ) -> str:
     """Return the HTML for a finished run's record and its answers on the validation split."""
     confusion = confusion_figure(validation.labels, answers["label"][:, 0], validation.classes)
@@ -122,6 +153,8 @@ def classification_report(
         Section("Confusion matrix", "On the validation split.", figure=confusion),
         _mistakes(validation, answers, processor),
     ]
+    if not processor.tokens.needs_poses:
+        sections.append(_frequencies(validation, model, processor))
     if lines := describe_trials(record.get("trials", {})):
         sections.append(Section("How the recipe was chosen", " ".join(lines)))
     if processor.tokens.reads_spectrum:

@@ -23,8 +23,10 @@ from nuvit_hf.io.items import Entry, check_options, decide_for_set, finish_item,
 from nuvit_hf.io.kspace.bare import BareArray
 from nuvit_hf.io.kspace.options import KSpaceOptions, refuse_unused, stated_options
 from nuvit_hf.io.kspace.reading import Reading, for_later_sets
+from nuvit_hf.models.detector_counts import bulk_of
 from nuvit_hf.models.mri_data import KSpace, Scan
 from nuvit_hf.models.mri_images import PLANES, acquired_plane, bright_level, width_mm
+from nuvit_hf.models.mri_sampling import acceleration_of
 from nuvit_hf.models.pixel_arrays import (
     DIM_BITS,
     UnknownBitDepthError,
@@ -34,7 +36,7 @@ from nuvit_hf.models.pixel_arrays import (
     is_wide_integer,
     with_significant_bits,
 )
-from nuvit_hf.train.examples import Survey, normalisation, short_names
+from nuvit_hf.train.examples import FieldOfView, Survey, normalisation, short_names
 from nuvit_hf.train.hardware import read_ahead
 from nuvit_hf.train.rows import Rows, sample_rows
 
@@ -43,9 +45,11 @@ if TYPE_CHECKING:
     from nuvit_hf.models.modeling_nuvit import NUViTModel
 
 T = TypeVar("T")
+ACCELERATION = "acceleration"  # a batch of MRI data has this beside the model's inputs, with a value for each example
 _CHUNK_VALUES = 2**22
 _SCANS_AT_ONCE = 16
 _CHECKED_FOR_DEPTH = 64
+_WIDE_SHARE = 0.1  # if more of the pictures have a very wide range, all are compressed
 _FIRST_OPTIONS = ("axes", "matrix", "trajectory_unit", "variable")  # fingerprints hold these without their names
 
 logger = logging.getLogger(__name__)
@@ -109,15 +113,19 @@ class ImageSource(ABC):
         return self._survey_images(rows, {})
 
     def _survey_images(self, rows: Rows, reading: Reading) -> Survey:
-        def look(image: Picture) -> tuple[float, bool, bool, bool]:
+        def look(image: Picture) -> tuple[float, bool, bool, bool, bool]:
             array = channels_first(image, 3)
             is_colour = len(array) > 1 and bool((array != array[0]).any())
-            return np.sqrt(array[0].size), is_colour, is_8_bit(array), array.dtype.kind == "c"
+            is_wide = not (is_8_bit(array) or array.dtype.kind == "c") and bulk_of(array)[2]
+            return np.sqrt(array[0].size), is_colour, is_8_bit(array), array.dtype.kind == "c", is_wide
 
         looks = self._apply(look, sample_rows(rows, self.sample_size), reading, True)
-        sides, colour, eight_bit, is_complex = zip(*looks, strict=True)
+        sides, colour, eight_bit, is_complex, is_wide = zip(*looks, strict=True)
         scale = "8_bit" if any(eight_bit) or any(self._stated_bits(rows)) else "as_stored"
-        return Survey("images", round(np.median(sides)), 3 if any(colour) else 1, scale, any(is_complex))
+        if scale == "as_stored" and np.mean(is_wide) > _WIDE_SHARE and not any(is_complex):
+            scale = "log_counts"
+        survey = Survey("images", round(np.median(sides)), 3 if any(colour) else 1, scale, any(is_complex))
+        return survey._replace(has_phase=all(is_complex) and not any(colour))
 
     def references(self, rows: Rows, are_grouped: bool) -> list[str]:
         return short_names(self.names(rows))
@@ -130,7 +138,7 @@ class ImageSource(ABC):
         stated = self._stated_bits(range(len(self)))
         if not len(rows := np.flatnonzero([bool(bits) for bits in stated])):
             return
-        reading, name = self._reading(processor.full_turn, processor.reading), self.names(rows[:1])[0]
+        reading, name = self._reading(processor.takes_complex_images, processor.reading), self.names(rows[:1])[0]
         if processor.value_scale not in ("8_bit", "by_type"):
             name = f"A model whose value_scale is {processor.value_scale}"
         elif set(stated) <= {"", "8"} or any(self._apply(is_wide_integer, rows, reading, True)):
@@ -153,35 +161,47 @@ class ImageSource(ABC):
     def _picture_rows(self) -> Rows:
         return np.arange(len(self))
 
-    def _prepare(self, rows: Rows, processor: NUViTImageProcessor, keep: bool | None) -> list[torch.Tensor]:
-        stated = iter(self._stated_bits(rows))
+    def _prepare(
+        self, rows: Rows, processor: NUViTImageProcessor, keep: bool | None, device: torch.device | None = None
+    ) -> tuple[list[torch.Tensor], list[float]]:
+        """Return each item's slices and, for k-space, which is reconstructed on the `device`, its acceleration."""
+        stated, accelerations = iter(self._stated_bits(rows)), []
 
         def prepare(item: Any) -> torch.Tensor:
+            accelerations.append(acceleration_of(item) if isinstance(item, KSpace) else 1.0)
             if bits := next(stated):
                 item = with_significant_bits(item, int(bits))
             try:
-                return processor.prepare_slices(item)
+                return processor.prepare_slices(item, device=device if isinstance(item, KSpace) else None).cpu()
             except UnknownBitDepthError:
                 if not self._mostly_fills_16_bits:
                     raise
                 return processor.prepare_slices(with_significant_bits(item, 16))
 
-        items = self._apply(prepare, rows, self._reading(processor.full_turn, processor.reading), keep)
-        return [slices.to(torch.complex64) if processor.full_turn else slices for slices in items]
+        items = self._apply(prepare, rows, self._reading(processor.takes_complex_images, processor.reading), keep)
+        return [slices.to(torch.complex64) if processor.full_turn else slices for slices in items], accelerations
 
     def prepared(
         self, rows: Rows, processor: NUViTImageProcessor, keep: bool | None = False
     ) -> Iterator[list[torch.Tensor]]:
         """Yield each item's `(S, C, size, size)` slices, not yet normalised, a chunk of items at a time."""
         step = self.chunk_size(processor)
-        return (self._prepare(rows[start : start + step], processor, keep) for start in range(0, len(rows), step))
+        return (self._prepare(rows[start : start + step], processor, keep)[0] for start in range(0, len(rows), step))
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
         self._check_stated_bits(processor)
-        sample, reading = sample_rows(rows, self.sample_size), self._reading(processor.full_turn, processor.reading)
+        sample, reading = (
+            sample_rows(rows, self.sample_size),
+            self._reading(processor.takes_complex_images, processor.reading),
+        )
         settings: dict[str, Any] = {"reading": reading or None}
         if len(stated := set(self._stated_bits(rows)) - {""}) == 1 and processor.value_scale == "8_bit":
             settings["significant_bits"] = int(stated.pop())
+        if processor.value_scale == "log_counts":
+            bulks = self._apply(lambda image: bulk_of(channels_first(image, 3))[:2], sample, reading, True)
+            median, spread = np.median(list(bulks), 0).tolist()
+            settings["count_scale"] = [median, spread or 1.0]
+            logger.info("Compressing the pictures' wide range. If they are diffraction patterns, pass --diffraction.")
         try:
             return settings | self._intensities(sample, processor.with_settings(**settings))
         except InputError as error:
@@ -205,10 +225,27 @@ class ImageSource(ABC):
     def inputs(
         self, chunks: Sequence[Rows], processor: NUViTImageProcessor, device: torch.device
     ) -> Iterator[dict[str, torch.Tensor]]:
-        return read_ahead(lambda rows: self._inputs(self._prepare(rows, processor, False), processor), chunks, device)
+        return read_ahead(
+            lambda rows: self._inputs(*self._prepare(rows, processor, False, device), processor), chunks, device
+        )
 
-    def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> dict[str, torch.Tensor]:
+    def _inputs(
+        self, items: list[torch.Tensor], accelerations: list[float], processor: NUViTImageProcessor
+    ) -> dict[str, torch.Tensor]:
         return {"pixel_values": processor.normalize_images(torch.cat(items))}
+
+    def field_of_view(self, row: int, processor: NUViTImageProcessor) -> FieldOfView:
+        def measure(item: Any) -> FieldOfView:
+            if isinstance(item, KSpace):
+                return FieldOfView(*(item.crop or item.shape or item.values.shape[2:]))
+            if not isinstance(item, Scan):
+                return FieldOfView(*channels_first(item, processor.num_channels).shape[1:])
+            if width := width_mm(item, processor.slice_plane or acquired_plane(item)):
+                return FieldOfView(processor.field_of_view_mm or width, processor.field_of_view_mm or width, "mm")
+            return FieldOfView(*item.voxels.shape[1:])
+
+        reading = self._reading(processor.takes_complex_images, processor.reading)
+        return next(self._apply(measure, np.array([row]), reading, None))
 
     def pictures(self, rows: Rows, processor: NUViTImageProcessor) -> NDArray[np.float32]:
         images = torch.stack([x[len(x) // 2] for items in self.prepared(rows, processor) for x in items])
@@ -332,7 +369,8 @@ class FileSource(ImageSource):
         if reading.get("complex_as") == "images":
             return self._survey_images(rows, reading)
         counts, sides = np.median([(x.count_of_slices, x.side) for x in self._geometries(rows, reading)], 0)
-        return Survey("scans", round(sides), 1, "bright_level", False, round(counts))
+        has_phase = all(self.entries[row].kind == "kspace" for row in rows)
+        return Survey("scans", round(sides), 1, "bright_level", False, round(counts), has_phase=has_phase)
 
     def _geometries(self, rows: Rows, reading: Reading) -> list[_Geometry]:
         """Describe a sample of the MRI data among these rows, reading each only once."""
@@ -347,9 +385,9 @@ class FileSource(ImageSource):
         return [self.entries[row].listed_in.rpartition(", ")[2] or f"file {row + 1} of its split" for row in rows]
 
     def calibrate(self, rows: Rows, processor: NUViTImageProcessor, device: torch.device) -> dict[str, Any]:
-        if self._refusal and not processor.full_turn:
+        if self._refusal and not processor.takes_complex_images:
             raise self._refusal
-        slicing, reading = {}, self._reading(processor.full_turn, processor.reading)
+        slicing, reading = {}, self._reading(processor.takes_complex_images, processor.reading)
         if not processor.full_turn and (placed := [x for x in self._geometries(rows, reading) if x.widths_mm]):
             plane = processor.slice_plane or Counter(x.plane for x in placed).most_common(1)[0][0]
             width = round(float(np.median([x.widths_mm[plane] for x in placed])), 1)
@@ -359,10 +397,12 @@ class FileSource(ImageSource):
             sample = sample_rows(rows[self._is_mri[rows]], _SCANS_AT_ONCE)
             found = (x for _, x in self._kept.fetch(sample, lambda missing: self._open(missing, reading), None))
             stored = for_later_sets(reading, (x for x in found if isinstance(x, BareArray)))
-            self._readings[_key(processor.full_turn, stored)] = reading
+            self._readings[_key(processor.takes_complex_images, stored)] = reading
             return settings | {"reading": stored}
         return settings
 
-    def _inputs(self, items: list[torch.Tensor], processor: NUViTImageProcessor) -> dict[str, torch.Tensor]:
-        counts = {"slice_counts": torch.tensor([len(slices) for slices in items])} if self.has_mri else {}
-        return super()._inputs(items, processor) | counts
+    def _inputs(
+        self, items: list[torch.Tensor], accelerations: list[float], processor: NUViTImageProcessor
+    ) -> dict[str, torch.Tensor]:
+        own = {"slice_counts": [len(slices) for slices in items], ACCELERATION: accelerations} if self.has_mri else {}
+        return super()._inputs(items, accelerations, processor) | {name: torch.tensor(x) for name, x in own.items()}

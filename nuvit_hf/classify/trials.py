@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nuvit_hf.classify.augmentation import Augmentation, Draws
-from nuvit_hf.classify.fitting import ClassifierFitting
+from nuvit_hf.classify.augmentation import Augmentation, Draws, MRIAugmentation
+from nuvit_hf.classify.fitting import Candidates, ClassifierFitting
 from nuvit_hf.classify.inference import compute_logits
 from nuvit_hf.classify.recipe import MANY_EPOCHS, ClassificationRecipe
 from nuvit_hf.metrics.separation import Separations
@@ -34,6 +34,7 @@ _FEWEST_STEPS = 40
 _JUDGED = (300, 2000)  # the fewest and most validation examples; between them, a sixth of a trial's examples
 _FEWEST_JUDGED = 5  # of a rare class, where the validation split has as many
 _UNCHANGED, _MIRROR, _TURNS = "unchanged", "mirror", "quarter turns"
+_UNDERSAMPLING = MRIAugmentation(acceleration=8, lowest_acceleration=3, coils=4, share=0.4)
 _SMALL_CHANGES: Settings = {"tilt": 10, "zoom": 0.1, "contrast": 0.2}
 _KEPT = 0.6  # of each pair's separation, under a change that is safe
 _SETTLED = 0.9  # a winner with this balanced accuracy ends the trials
@@ -73,6 +74,12 @@ class Trial(NamedTuple):
 
     def is_spoiled_by(self, change: str) -> bool:
         return self.separations().spoiled_in(self.separations(change), _KEPT)
+
+    def surely_beats(self, other: "Trial") -> bool:
+        """Tell whether it leads beyond chance, or tells apart a pair of classes that the other does not."""
+        gains = self.weights * (self.is_right.astype(int) - other.is_right)
+        is_sure = gains.sum() > _SURE * np.linalg.norm(gains)
+        return bool(is_sure) or self.separations().spoiled_in(other.separations(), _KEPT, enough=1)
 
     def clearly_beats(self, other: "Trial") -> bool:
         """Tell whether it leads by far, beyond chance, and tells apart every pair of classes that the other does."""
@@ -174,8 +181,12 @@ def _safe_augmentation(trial: Trial) -> Settings:
     return chosen | {"calm_fraction": _CALM_FRACTION}
 
 
+def _augmented(recipe: ClassificationRecipe, changes: Settings) -> ClassificationRecipe:
+    return recipe.model_copy(update={"augmentation": recipe.augmentation.model_copy(update=changes)})
+
+
 def choose_by_trials(
-    candidates: dict[str, ClassificationRecipe],
+    candidates: Candidates,
     chooses_augmentation: bool,
     fitting: ClassifierFitting,
     usable: NDArray[np.bool_],
@@ -184,38 +195,54 @@ def choose_by_trials(
     """Return the recipe to train, and a record of how it was chosen, which is empty if there were no trials.
 
     Args:
-        candidates: Complete recipes by name. The first is kept unless another, with spoke tokens, clearly beats it.
         fitting, usable, folder: Those of `Trials`.
     """
-    (name, recipe), *others = candidates.items()
-    shortest = min(x.training.epochs for x in candidates.values()) * len(fitting.splits["train"])
-    trials = Trials(fitting, usable, _SHARE * shortest, folder)
-    steps = math.ceil(trials.examples / trials.shortened(recipe).training.batch_size)
-    if steps < _FEWEST_STEPS or not (others or chooses_augmentation):
-        return recipe, {}
+    recipes, (name, *others) = candidates.recipes | candidates.with_phase, candidates.recipes
+    shortest = min(x.training.epochs for x in recipes.values()) * len(fitting.splits["train"])
+    trials, done = Trials(fitting, usable, _SHARE * shortest, folder), dict[str, Trial]()
+    steps = math.ceil(trials.examples / trials.shortened(recipes[name]).training.batch_size)
+    is_open = len(recipes) > 1 or chooses_augmentation or candidates.may_undersample
+    if steps < _FEWEST_STEPS or not is_open:
+        return recipes[name], {}
 
-    def changes(recipe: ClassificationRecipe) -> list[str]:
-        if recipe.config(None).tokens.turns_with_image:
-            return [_MIRROR]
-        is_long = recipe.training.epochs >= MANY_EPOCHS  # a short run only loses time to these
-        return [_MIRROR, _TURNS, *(_SMALL_CHANGES if is_long and chooses_augmentation else ())]
+    def run(name: str) -> Trial:
+        changes = [_MIRROR]
+        if not recipes[name].config(None).tokens.turns_with_image:
+            is_long = recipes[name].training.epochs >= MANY_EPOCHS  # a short run only loses time to these
+            changes += [_TURNS, *(_SMALL_CHANGES if is_long and chooses_augmentation else ())]
+        done[name] = trials.run(name, recipes[name], changes)
+        return done[name]
 
-    first = trials.run(name, recipe, changes(recipe))
-    done = {name: first}
-    if others and first.judges_every_class and not first.is_spoiled_by(_TURNS):
-        for other, settings in others:
-            done[other] = trials.run(other, settings, changes(settings))
-            if done[other].clearly_beats(first) and done[other].balanced_accuracy > done[name].balanced_accuracy:
-                name = other
-                if done[name].balanced_accuracy >= _SETTLED:
-                    break
-    recipe, trial = candidates[name], done[name]
+    first = run(name)
+    if candidates.with_phase:
+        # Magnitudes, or else a local phase, can be had from more kinds of file. So what needs more must be needed.
+        families = [list(candidates.recipes), list(candidates.with_phase)]
+        run(families[1][0])
+        less, more = families[::-1] if recipes[name].model["full_turn"] else families
+        is_needed = done[more[0]].surely_beats(done[less[0]]) or not done[less[0]].separations().learned_share
+        name, *others = more if is_needed else less
+        first = done[name]
+    is_upright = _TURNS in first.logits and first.is_spoiled_by(_TURNS)
+    for other in others if first.judges_every_class and not is_upright else ():
+        if run(other).clearly_beats(first) and done[other].balanced_accuracy > done[name].balanced_accuracy:
+            name = other
+            if done[name].balanced_accuracy >= _SETTLED:
+                break
+    recipe, trial = recipes[name], done[name]
     augmentation = _safe_augmentation(trial) if chooses_augmentation else {}
+    unsafe = [change for change in trial.logits if change != _UNCHANGED and trial.is_spoiled_by(change)]
+    if candidates.may_undersample:
+        sparse = f"{name} with undersampling"
+        done[sparse] = trials.run(sparse, _augmented(recipe, {"mri": _UNDERSAMPLING}), [])
+        if trial.surely_beats(done[sparse]):
+            unsafe.append("undersampling")
+        else:
+            augmentation["mri"] = _UNDERSAMPLING
     record = {
         "steps": steps,
         "balanced_accuracy": {tried: round(x.balanced_accuracy, 4) for tried, x in done.items()},
         "tokens": name,
-        "unsafe": [change for change in changes(recipe) if trial.is_spoiled_by(change)],
-        "augmentation": augmentation,
+        "unsafe": sorted(unsafe),
+        "augmentation": {key: x.model_dump() if key == "mri" else x for key, x in augmentation.items()},
     }
-    return recipe.model_copy(update={"augmentation": recipe.augmentation.model_copy(update=augmentation)}), record
+    return _augmented(recipe, augmentation), record

@@ -1,4 +1,4 @@
-"""`nuvit train`, `evaluate` and `predict`."""
+"""`nuvit train`, `evaluate`, `predict` and `explain`."""
 
 import csv
 import json
@@ -13,6 +13,7 @@ from nuvit_hf.cli.options import (
     BARE_STACK,
     KSPACE_FILE,
     PARTICLE_FILE,
+    PATTERN_FILE,
     Accumulation,
     AsJson,
     Device,
@@ -30,7 +31,7 @@ Data = Annotated[
 ]
 
 
-@file_options(PARTICLE_FILE, KSPACE_FILE)
+@file_options(PARTICLE_FILE, KSPACE_FILE, PATTERN_FILE)
 def train(
     data: Data,
     out: Run,
@@ -67,7 +68,7 @@ def train(
     print(f"Model: {out}\nReport: {out / 'report.html'}")
 
 
-@file_options(PARTICLE_FILE, KSPACE_FILE)
+@file_options(PARTICLE_FILE, KSPACE_FILE, PATTERN_FILE)
 def evaluate(
     model: Model,
     data: Data,
@@ -85,7 +86,7 @@ def evaluate(
     print(json.dumps(scores) if as_json else "\n".join(lines))
 
 
-@file_options(PARTICLE_FILE, BARE_STACK, KSPACE_FILE)
+@file_options(PARTICLE_FILE, BARE_STACK, KSPACE_FILE, PATTERN_FILE)
 def predict(
     model: Model,
     paths: Annotated[list[Path], Argument(metavar="FILES", help="Files of any kind, folders or tables of them.")],
@@ -102,5 +103,20 @@ def predict(
     from nuvit_hf.io.tables import as_text  # pandas loads with it
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["file", "label", "score"])
-    writer.writerows([as_text(row["file"]), as_text(row["label"]), f"{row['score']:.4f}"] for row in answers)
+    places = [name for name in answers[0] if name not in ("label", "score")]
+    writer.writerow([*places, "label", "score"])
+    writer.writerows([*(as_text(str(row[x])) for x in (*places, "label")), f"{row['score']:.4f}"] for row in answers)
+
+
+@file_options(PARTICLE_FILE, BARE_STACK, KSPACE_FILE, PATTERN_FILE)
+def explain(
+    model: Model,
+    paths: Annotated[list[Path], Argument(metavar="FILES", help="Files of any kind, folders or tables of them.")],
+    out: Annotated[Path, Option(help="A new folder for the pictures and their numbers.")],
+    label: Annotated[str | None, Option(help="The class to explain.", show_default="the predicted one")] = None,
+    device: Device = None,
+    **files: Any,
+) -> None:
+    """Show which frequencies drove each file's prediction."""
+    for row in workflows.explain(model, paths, out, label=label, device=device, **files):
+        print(f"{row['picture']}: {row['label']} ({row['score']:.0%}), most of all at {row['peak']:.3g} {row['unit']}")

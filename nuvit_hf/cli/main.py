@@ -24,6 +24,7 @@ for command in (
     classification.train,
     classification.evaluate,
     classification.predict,
+    classification.explain,
     inspection.inspect,
     *cryoem.COMMANDS,
     sharing.publish,
@@ -32,7 +33,7 @@ for command in (
     app.command()(command)
 
 simulators = typer.Typer(no_args_is_help=True, help="Make simulated data to train on.")
-for command in (simulate.lattices, simulate.particles, simulate.mri):
+for command in (simulate.lattices, simulate.diffraction, simulate.particles, simulate.mri):
     simulators.command()(command)
 app.add_typer(simulators, name="simulate")
 

@@ -53,6 +53,12 @@ KSPACE_FILE = {
     "complex_as": _kspace(str, "What complex arrays hold: kspace or images."),
     "significant_bits": _option("Images", int, "How many bits of its 16 a picture uses, such as 12."),
 }
+_patterns = partial(_option, "Diffraction patterns")
+PATTERN_FILE = {
+    "diffraction": _patterns(bool, "The files are diffraction patterns. A model of them implies it.", "--diffraction"),
+    "beam_centre": _patterns(str, "X,Y in pixels, column first. By default, or with auto, it is found for each frame."),
+    "mask": _patterns(str, "A frame that is not zero where pixels are missing, such as behind the beam stop."),
+}
 
 
 def file_options(*groups: dict[str, Any]) -> Callable[[Any], Any]:

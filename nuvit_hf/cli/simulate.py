@@ -1,4 +1,4 @@
-"""`nuvit simulate lattices`, `mri` and `particles`."""
+"""`nuvit simulate lattices`, `diffraction`, `mri` and `particles`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -22,6 +22,19 @@ def lattices(
     """Draw square, rectangular, hexagonal and oblique crystal lattices."""
     workflows.simulate_lattices(out, train=train, test=test, size=size, disorder=disorder, seed=seed)
     print(f"Wrote simulated lattices to {out}")
+
+
+def diffraction(
+    out: Annotated[Path, Option(help="A new folder for the stacks, their table and the beam stop's mask.")],
+    kind: Annotated[Literal["spots", "rings", "both"], Option(help="Four lattices, four powders, or all.")] = "both",
+    train: Annotated[int, Option(help="Training frames of each class.")] = 250,
+    test: Annotated[int, Option(help="Test frames of each class.")] = 100,
+    size: Annotated[int, Option(help="The frames' side in pixels.")] = 256,
+    seed: int = 0,
+) -> None:
+    """Draw raw spot and ring patterns, with a beam stop, gaps, dead pixels and a wandering centre."""
+    workflows.simulate_diffraction(out, kind=kind, train=train, test=test, size=size, seed=seed)
+    print(f"Wrote simulated diffraction patterns to {out}. Train on them with --diffraction.")
 
 
 def mri(

@@ -18,7 +18,7 @@ from nuvit_hf.io.particles.table import REQUIRED_FIELDS, Need, Particles
 from nuvit_hf.models.particle_batch import half_disc, to_images
 from nuvit_hf.models.particle_images import Calibration
 from nuvit_hf.models.transform import fourier_resize, standardised
-from nuvit_hf.train.examples import Source, Survey, content_key, normalisation, short_names
+from nuvit_hf.train.examples import FieldOfView, Source, Survey, content_key, normalisation, short_names
 from nuvit_hf.train.rows import Rows, sample_rows
 
 if TYPE_CHECKING:
@@ -180,6 +180,11 @@ class ParticleSource:
         if processor.tokens.needs_poses:
             return (x._asdict() for x in self.stream(processor, device).batches(chunks, self._box_size(processor)))
         return ({"pixel_values": processor.normalize_images(x)} for x in self._images(chunks, processor, device))
+
+    def field_of_view(self, row: int, processor: NUViTImageProcessor) -> FieldOfView:
+        side = (processor.particle_calibration or {}).get("field_of_view_angstrom")
+        box = self.particles.common_box_size
+        return FieldOfView(side, side, "Å") if side else FieldOfView(box, box)
 
     def pictures(self, rows: Rows, processor: NUViTImageProcessor | None = None) -> NDArray[np.float32]:
         """Return centred images with the sign that they are stored in, blurred so that the particles show."""

@@ -32,3 +32,10 @@ def abbreviate(names: Iterable[str], limit: int = 12) -> str:
     """List the first few names."""
     names = list(names)
     return ", ".join(names[:limit]) + (", ..." if len(names) > limit else "")
+
+
+def check_ranges(**options: tuple[float, float, float]) -> None:
+    """Stop at the first option whose (value, lowest, highest) is out of range."""
+    for name, (value, low, high) in options.items():
+        if not low <= value <= high:
+            raise InputError(f"--{name.replace('_', '-')} is {value}, but must be from {low:,} to {high:,}.")

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
+from nuvit_hf.io.diffraction import PatternOptions
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.images import IMAGE_SUFFIXES, Picture, read_image
 from nuvit_hf.io.kspace import KSpaceOptions, holds_kspace, kspace_files, open_bare_array, open_kspace, usable_options
 from nuvit_hf.io.kspace.bare import BareArray
 from nuvit_hf.io.kspace.complex_images import are_complex_images, is_plainly_kspace
-from nuvit_hf.io.kspace.options import Stated, refuse_unused, stated_options
+from nuvit_hf.io.kspace.options import Stated, flag, refuse_unused, stated_options
 from nuvit_hf.io.kspace.reading import (
     Reading,
     as_kspace,
@@ -49,12 +50,16 @@ def item_files(path: Path, kind: str = "", **options: Unpack[KSpaceOptions]) -> 
 
 
 class Entry(NamedTuple):
-    """A file or DICOM folder, the user's options for it, any table and row that list it, and its `kind_of_item`."""
+    """A file or DICOM folder, the user's options for it, any table and row that list it, and its `kind_of_item`.
+
+    A diffraction pattern has the kind "pattern", and its `frame`'s number if a table names one.
+    """
 
     path: Path
-    options: KSpaceOptions
+    options: Any
     listed_in: str = ""
     kind: str = ""
+    frame: int | None = None
 
     @property
     def name(self) -> str:
@@ -116,8 +121,8 @@ def finish_item(found: Item | BareArray, reading: Reading) -> Item:
     is_checked = "complex_as" not in (*found.stated, *reading.get("stated", ()))
     if is_checked and is_plainly_kspace(found.stored):
         raise InputError(
-            f"{found.path} looks like k-space, but its set or the model is read as complex images. Leave it out, or "
-            "insist with --complex-as images."
+            f"{found.path} looks like k-space, but its set or the model is read as complex images. "
+            "Pass --complex-as kspace, or insist with --complex-as images."
         )
     return found.stored.squeeze() if found.stored.ndim > 3 else found.stored
 
@@ -225,16 +230,31 @@ class FileSet:
         return finish_item(found, self.reading)
 
 
-class FileOptions(ParticleFiles, KSpaceOptions, total=False):
-    """The options of `io.read_particles` and `io.kspace.read_kspace`."""
+class ItemOptions(KSpaceOptions, PatternOptions, total=False):
+    """The options of `io.kspace.read_kspace` and `io.diffraction.read_diffraction`."""
 
 
-def separate(files: FileOptions) -> tuple[ParticleFiles, KSpaceOptions]:
-    """Return the options that are given, for each of the two readers."""
+class FileOptions(ParticleFiles, ItemOptions, total=False):
+    """Those, and the options of `io.read_particles`."""
+
+
+def for_model(files: FileOptions, takes_patterns: bool) -> FileOptions:
+    """Read files as diffraction patterns if, and only if, a model takes those."""
+    if files.get("diffraction") and not takes_patterns:
+        raise InputError("This model takes no diffraction patterns. Train one with --diffraction.")
+    return files | {"diffraction": takes_patterns}
+
+
+def separate(files: FileOptions) -> tuple[ParticleFiles, ItemOptions]:
+    """Return the options that are given: those for particles, and those for other items."""
     if unknown := set(files) - set(FileOptions.__annotations__):
         raise TypeError(f"{min(unknown)} is not an option. These are: {', '.join(FileOptions.__annotations__)}.")
     parts: Any = [
         {name: value for name, value in files.items() if name in kind.__annotations__ and value is not None}
-        for kind in (ParticleFiles, KSpaceOptions)
+        for kind in (ParticleFiles, ItemOptions)
     ]
+    if not parts[1].get("diffraction"):
+        parts[1].pop("diffraction", None)
+        if stray := sorted(parts[1].keys() & PatternOptions.__annotations__):
+            raise InputError(f"{flag(stray[0])} is for diffraction patterns. Add --diffraction, or drop it.")
     return parts[0], parts[1]

@@ -12,6 +12,7 @@ from .tokens import Tokenizer, require_divisible
 from .tokens_images import PixelTokens, SpectralTokens
 from .tokens_packets import WavePacketTokens
 from .tokens_particles import SliceTokens
+from .tokens_patterns import PatternTokens
 from .tokens_spokes import SpokeTokens
 
 TOKENIZERS: dict[str, type[Tokenizer]] = {
@@ -34,7 +35,13 @@ _CHOICES = {
     "nufft_backend": BACKENDS,
     "hidden_act": tuple(ACT2FN),
 }
-_LIMITS_FROM_ZERO = {"num_hidden_layers": 128, "num_cell_layers": 16, "num_token_layers": 16, "fine_stem_size": 2048}
+_LIMITS_FROM_ZERO = {
+    "num_hidden_layers": 128,
+    "num_fine_layers": 16,
+    "num_cell_layers": 16,
+    "num_token_layers": 16,
+    "fine_stem_size": 2048,
+}
 _LIMITS = {
     "hidden_size": 8192,
     "num_attention_heads": 128,
@@ -80,12 +87,16 @@ class NUViTConfig(PreTrainedConfig):
         stem_kind: What mixes wave packets into tokens: a "pyramid" with batch norm, which learns more, or "flat".
         stem_size, fine_stem_size: The stem's width on the cells, and a pyramid's on half cells (0 for none).
             For spokes, `stem_size` is the number of the object stem's templates.
+        num_fine_layers: A pyramid's residual layers on the half cells.
+        signed_detail: Give the stem the sign of the finest detail too, which the packets' moduli lose.
         norm_group_size: In training, batch norm takes its statistics from groups of this many images.
         num_cell_layers, num_token_layers: Further 3 × 3 residual layers there, on the cells and then on the tokens.
             Those of spoke tokens work on each token alone.
         spoke_stem: What spoke tokens are made from: the "peaks" of the amplitudes, one compact "object", or "both".
         num_spokes, num_harmonics: The number of spoke tokens, and of each shell's harmonics that the object stem sees.
         find_centre: The object stem learns to centre a bright object, up to a sixth of the side from the middle.
+        diffraction: Spoke tokens read the polar views of diffraction patterns, which are not transformed.
+        fixed_direction: Tell those tokens their angles, for classes that differ in how a pattern is turned.
         num_volumes, num_rings, num_wedges: The volumes that slice tokens match, and their patches of the half disc.
         num_voxels, volume_grid_size: The voxels inside those volumes' mask, and the side of the grid on which they
             are sliced. Training sets both; 0 means the whole box, on a grid twice its size.
@@ -129,6 +140,8 @@ class NUViTConfig(PreTrainedConfig):
     stem_kind: str = "flat"
     stem_size: int = 64
     fine_stem_size: int = 0
+    num_fine_layers: int = 0
+    signed_detail: bool = False
     norm_group_size: int = 64
     num_cell_layers: int = 0
     num_token_layers: int = 0
@@ -136,6 +149,8 @@ class NUViTConfig(PreTrainedConfig):
     num_spokes: int = 32
     num_harmonics: int = 9
     find_centre: bool = False
+    diffraction: bool = False
+    fixed_direction: bool = False
     num_volumes: int = 12
     num_rings: int = 3
     num_wedges: int = 2
@@ -176,6 +191,8 @@ class NUViTConfig(PreTrainedConfig):
         require_divisible(self, "hidden_size", "num_attention_heads")
         if self.pooling == "cls" and not self.num_hidden_layers:
             raise ValueError("With num_hidden_layers 0 the CLS token sees nothing. Add a layer, or use mean pooling.")
+        if self.fixed_direction and not self.diffraction:
+            raise ValueError("fixed_direction is for diffraction patterns. For images, choose wave_packets.")
         self.tokens.check(self)
         if (self.symmetric_labels or self.mirror_invariant) and (self.tokens.needs_poses or self.grid_kind != "polar"):
             raise ValueError("Only models of images, on a polar grid or on pixels, can average over a mirror.")
@@ -190,7 +207,7 @@ class NUViTConfig(PreTrainedConfig):
     @property
     def tokens(self) -> type[Tokenizer]:
         """The class that makes tokens of `token_kind`, which also says what they need."""
-        return TOKENIZERS[self.token_kind]
+        return PatternTokens if self.diffraction else TOKENIZERS[self.token_kind]
 
     @property
     def averages_mirror(self) -> bool:

@@ -10,16 +10,22 @@ import torch
 from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 
 from .configuration_nuvit import TOKENIZERS, NUViTConfig
+from .detector_counts import gap_marks, log_counts
 from .devices import Device
 from .grids import Grid, check_grid
+from .mri_coils import root_sum_of_squares, with_local_phase
 from .mri_data import KSpace, Scan
-from .mri_images import PLANES, magnitude_scan, pick_slices, with_bright_level
+from .mri_images import PLANES, in_unit_of, magnitude_scan, pick_slices, reconstructed_slices, with_bright_level
+from .mri_sampling import acceleration_of, beyond_training, is_sparser
 from .particle_images import Calibration
 from .particle_processing import corrected_images, particle_inputs
-from .pixel_arrays import VALUE_SCALES, channels_first, full_scale, refuse_clipped, stored_type
+from .pattern_data import Detector, Diffraction
+from .pattern_views import Views, polar_views
+from .pixel_arrays import VALUE_SCALES, channels_first, full_scale, gray_counts, refuse_clipped, stored_type
 from .remote_code import class_reference, save_code
 from .tokens import Tokenizer
 from .tokens_particles import NEEDS_POSES
+from .tokens_patterns import PatternTokens
 from .transform import conform, sample_spectrum, standardised
 
 _FROM_CONFIG = (
@@ -31,6 +37,7 @@ _FROM_CONFIG = (
     "num_angles",
     "max_frequency",
     "full_turn",
+    "diffraction",
 )
 _PARTICLE_ARGUMENTS = ("rotations", "ctf", "pixel_size", "shifts", "gain")
 _PER_CALL = (
@@ -73,6 +80,10 @@ class NUViTImageProcessor(BaseImageProcessor):
             shifts, and phase-flipped by their CTFs. A call must then give those.
         bright_level: What the brightest tissue of a `Scan` or `KSpace` is scaled to, in the units of `image_mean`.
         num_slices, slice_plane, field_of_view_mm: How a scan is sliced; see `mri_images.pick_slices`.
+        local_phase: Read k-space and complex images as `mri_coils.with_local_phase` combines them.
+        max_acceleration: The sparsest sampling of k-space in training. Sparser is refused, unless this is None.
+        count_scale: For the value_scale "log_counts", the training pictures' median and spread.
+        detector: For diffraction patterns, the fields of `pattern_data.Detector`.
 
     The other arguments are `NUViTConfig`'s.
     """
@@ -106,6 +117,11 @@ class NUViTImageProcessor(BaseImageProcessor):
         reading: dict[str, Any] | None = None,
         centre_by_shifts: bool = False,
         flip_phases: bool = False,
+        local_phase: bool = False,
+        max_acceleration: float | None = None,
+        count_scale: Sequence[float] = (0.0, 4.0),
+        diffraction: bool = False,
+        detector: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -134,6 +150,11 @@ class NUViTImageProcessor(BaseImageProcessor):
         self.num_slices = num_slices
         self.slice_plane = slice_plane
         self.field_of_view_mm = field_of_view_mm
+        self.local_phase = local_phase
+        self.max_acceleration = max_acceleration
+        self.count_scale = list(count_scale)
+        self.diffraction = diffraction
+        self.detector = detector
         self._check()
 
     @classmethod
@@ -159,7 +180,12 @@ class NUViTImageProcessor(BaseImageProcessor):
     @property
     def tokens(self) -> type[Tokenizer]:
         """The class that makes tokens of `token_kind`, which also says what they need."""
-        return TOKENIZERS[self.token_kind]
+        return PatternTokens if self.diffraction else TOKENIZERS[self.token_kind]
+
+    @property
+    def takes_complex_images(self) -> bool:
+        """Whether a bare complex array is an image to it, and not k-space."""
+        return self.full_turn and not (self.local_phase and self.value_scale == "bright_level")
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, with_code: bool = True, **kwargs: Any) -> Any:
         """Save as any processor does and, unless `with_code` is false, add the code that `trust_remote_code` loads."""
@@ -187,6 +213,8 @@ class NUViTImageProcessor(BaseImageProcessor):
             raise ValueError(f"significant_bits has no use under the value_scale {self.value_scale}. Drop it.")
         if self.slice_plane not in (None, *PLANES):
             raise ValueError(f"slice_plane is {self.slice_plane!r}, but must be one of {', '.join(PLANES)}.")
+        if self.local_phase and not (self.full_turn and self.num_channels == 1):
+            raise ValueError("local_phase makes one complex image, which needs full_turn and one channel.")
         if self.num_slices < 1:
             raise ValueError(f"num_slices is {self.num_slices}, but must be at least 1.")
 
@@ -198,13 +226,24 @@ class NUViTImageProcessor(BaseImageProcessor):
             raise ValueError(NEEDS_POSES)
         if self.centre_by_shifts or self.flip_phases:
             raise ValueError(self._needs_corrections())
-        if is_mri := isinstance(item, Scan | KSpace):
-            scan = magnitude_scan(item) if isinstance(item, KSpace) else item
-            slices = pick_slices(scan, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None]
+        if self.diffraction:
+            return self.pattern_views([item], device).values[:, None]
+        if isinstance(item, Diffraction):
+            raise ValueError("This model takes no diffraction patterns. Train one with --diffraction.")
+        if isinstance(item, KSpace):
+            slices = self._from_kspace(item, device)[:, None]
+        elif isinstance(item, Scan):
+            slices = pick_slices(item, self.slice_plane, self.num_slices, self.field_of_view_mm)[:, None]
         else:
             if self.value_scale in ("bright_level", "standardised"):
                 refuse_clipped(item, self.value_scale == "bright_level")
             slices = self._rescaled(channels_first(item, self.num_channels, input_data_format))[None]
+            slices = with_local_phase(slices[0])[None, None] if self.local_phase and slices.is_complex() else slices
+        if self.local_phase and not slices.is_complex():
+            raise ValueError(
+                "This is a magnitude image, but the model reads the phase too. Give k-space, or train with "
+                "`data: {local_phase: false}` in a recipe."
+            )
         height, width = slices.shape[2:]
         if not self.do_resize and height != width:
             raise ValueError(f"The image has {height} × {width} pixels, but without do_resize it must be square.")
@@ -212,9 +251,40 @@ class NUViTImageProcessor(BaseImageProcessor):
         slices = conform(slices if device is None else slices.to(device), self.num_channels, size, self.resampling)
         if self.value_scale == "standardised" and self.do_rescale:
             return standardised(slices)
-        if is_mri or (self.value_scale == "bright_level" and self.do_rescale):
+        is_mri = isinstance(item, Scan) or (isinstance(item, KSpace) and not self._keeps_stored_phase)
+        if is_mri or ((self.value_scale == "bright_level" or self.local_phase) and self.do_rescale):
             return with_bright_level(slices, self.bright_level)
         return slices
+
+    @property
+    def _keeps_stored_phase(self) -> bool:
+        return self.full_turn and not self.local_phase and self.value_scale in ("as_stored", "by_type")
+
+    def _from_kspace(self, kspace: KSpace, device: Device | None) -> torch.Tensor:
+        """Return the `(S, H, W)` slices: their magnitudes, or with the phase that the model was trained on."""
+        if is_sparser(acceleration := acceleration_of(kspace), self.max_acceleration):
+            raise ValueError(beyond_training(acceleration, self.max_acceleration or 1))
+        if self._keeps_stored_phase:
+            if kspace.values.shape[1] > 1:
+                raise ValueError(
+                    "This k-space has several coils, which hide the smooth phase that this model of complex images "
+                    "reads. Combine the coils first, or train with `data: {local_phase: true}` in a recipe."
+                )
+            return in_unit_of(reconstructed_slices(kspace, self.num_slices, lambda x: x[0], device), self.bright_level)
+        if acceleration == 1 and not self.local_phase:
+            return pick_slices(magnitude_scan(kspace), None, self.num_slices, None)
+        combine = with_local_phase if self.local_phase else root_sum_of_squares
+        return reconstructed_slices(kspace, self.num_slices, combine, device)
+
+    def pattern_views(self, items: Sequence[Any], device: Device | None = None) -> Views:
+        """Sample each `Diffraction` on the grid. An array or a picture counts as one, with no mask or centre."""
+        detector, patterns = Detector(**self.detector or {}), []
+        for item in items:
+            if not isinstance(item, Diffraction):
+                refuse_clipped(item)
+                item = Diffraction(gray_counts(item))
+            patterns.append(detector.completed(item))
+        return polar_views(patterns, self.grid, detector.reach, device)
 
     def _needs_corrections(self) -> str:
         wanted = ["`shifts`"] * self.centre_by_shifts + ["`ctf`"] * self.flip_phases
@@ -229,6 +299,10 @@ class NUViTImageProcessor(BaseImageProcessor):
         if kind in "fc" and not (pixels.isfinite() if is_tensor else np.isfinite(pixels)).all():
             raise ValueError("The image has NaN or infinite pixels. Replace them, for example with numpy.nan_to_num.")
         scale = full_scale(pixels, self.value_scale, self.significant_bits) if self.do_rescale else 1
+        if self.value_scale == "log_counts" and self.do_rescale:
+            counts = pixels.numpy(force=True) if is_tensor else pixels
+            counts = np.where(gap_marks(counts), self.count_scale[0], counts).astype(np.float32)
+            return log_counts(torch.from_numpy(counts), self.count_scale).to(pixels.device if is_tensor else None)
         if is_tensor:
             return pixels.detach().to(torch.complex64 if kind == "c" else torch.float32) / scale
         values = pixels.astype(np.complex64 if kind == "c" else np.float32, order="C")
@@ -264,6 +338,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         Returns:
             `pixel_values` of shape `(B, C, shells, angles, 2)`, and `grid`, `(B, 4)`, which the model checks.
             For pixel tokens, `pixel_values` alone, of shape `(B, C, size, size)`.
+            For a `Diffraction` likewise, of shape `(B, 1, shells, angles)`.
             With MRI data also `slice_counts`, `(B,)`, by which the model pools those rows.
             For particles with poses, the `spectra`, `ctf` and `rotations` of a `ParticleBatch`.
         """
@@ -298,6 +373,8 @@ class NUViTImageProcessor(BaseImageProcessor):
     def _image_inputs(self, images: Any, layout: str | None, device: Device | None) -> dict[str, torch.Tensor]:
         if not isinstance(images, list | tuple) and getattr(images, "ndim", 0) != 4:
             images = [images]
+        if self.diffraction:
+            return {"pixel_values": self.normalize_images(self.pattern_views(images, device).values[:, None])}
         prepared = [self.prepare_slices(image, layout, device) for image in images]
         if len(sides := sorted({slices.shape[-1] for slices in prepared})) > 1:
             raise ValueError(f"The images have sides of {sides} pixels, but without do_resize they must be equal.")

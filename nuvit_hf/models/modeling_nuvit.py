@@ -57,7 +57,9 @@ class NUViTEmbeddings(nn.Module):
         super().__init__()
         self.config = config
         self.tokenizer: Any = config.tokens(config)
-        self.positions = None if config.tokens.turns_with_image else FourierPositions(config)
+        self.positions = (
+            None if config.tokens.turns_with_image and not config.fixed_direction else FourierPositions(config)
+        )
         has_cls = config.pooling == "cls" and not config.tokens.has_summary_token
         self.cls_token = nn.Parameter(torch.empty(1, 1, config.hidden_size)) if has_cls else None
         self.dropout = nn.Dropout(config.hidden_dropout_prob)

@@ -88,7 +88,7 @@ class Pyramid(nn.Module):
             []
         ]
         shapes = [
-            (config.fine_stem_size, 0, 2),
+            (config.fine_stem_size, config.num_fine_layers, 2),
             (config.stem_size, config.num_cell_layers, 1),
             (config.hidden_size, config.num_token_layers, 1),
         ]

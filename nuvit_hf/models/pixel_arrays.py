@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-VALUE_SCALES = ("by_type", "8_bit", "as_stored", "bright_level", "standardised")
+VALUE_SCALES = ("by_type", "8_bit", "as_stored", "bright_level", "standardised", "log_counts")
 _OVERSHOOT = 1.25  # filters such as Lanczos resampling leave a picture's range by a little
 DIM_BITS = 14  # a 16-bit picture that needs no more may be a camera's 10-, 12- or 14-bit one
 _ORIENTED_BY = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
@@ -138,6 +138,12 @@ def channels_first(image: Any, num_channels: int, layout: str | None = None) -> 
     )
 
 
+def gray_counts(image: Any) -> NDArray[Any]:
+    """Return a picture as `(H, W)`: of its own type if its channels are alike, and otherwise as their mean."""
+    channels = channels_first(image.numpy(force=True) if isinstance(image, torch.Tensor) else image, 1)
+    return channels[0] if (channels[1:] == channels[0]).all() else channels.mean(0)
+
+
 def is_8_bit(pixels: Pixels) -> bool:
     """Tell whether an image is an ordinary picture rather than a measurement with a range of its own."""
     return stored_type(pixels) in (np.uint8, np.bool_)
@@ -188,8 +194,9 @@ def full_scale(array: Pixels, value_scale: str, significant_bits: int | None = N
     trained on pictures, also takes a picture held in a wider type. "as_stored" is for models trained on measurements.
     "bright_level" is for models trained on MRI data: the processor scales an image as it does a scan.
     "standardised" is for particles without poses: it gives each image a mean of 0 and a standard deviation of 1.
+    "log_counts" is for measurements with a very wide range, which the processor compresses.
     """
-    if value_scale == "as_stored":
+    if value_scale in ("as_stored", "log_counts"):
         if is_8_bit(array):
             raise ValueError(
                 "This image is 8-bit, but the model takes 16-bit or float values as they are stored. Give it the "

@@ -62,3 +62,10 @@ def resampled(spectra: torch.Tensor, source: Grid, target: Grid) -> torch.Tensor
     around, along = _interpolation(source, target, spectra.device)
     diameters = torch.cat((around @ whole_turn(spectra, source)).chunk(2, 3), 2)
     return (along @ diameters.flatten(3)).unflatten(3, (-1, 2))
+
+
+def turned_views(views: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    """Turn `(B, 1, shells, angles)` views of patterns by `(B,)` fractions of a turn, in whole steps of the grid."""
+    count = views.shape[3]
+    angles = (torch.arange(count, device=views.device) - (turns[:, None] * count).long()) % count
+    return views.gather(3, angles[:, None, None].expand_as(views))

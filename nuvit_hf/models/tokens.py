@@ -20,6 +20,7 @@ class Tokenizer(nn.Module):
         settings: The `NUViTConfig` settings that it uses, of those that some kinds do not. Recipes refuse the others.
         needs_poses: Whether it reads particles with poses and CTFs, in place of images.
         reads_spectrum: Whether images are sampled on the config's grid for it.
+        reads_patterns: Whether it reads the polar views of diffraction patterns, in place of images.
         has_summary_token: Whether its first token describes the whole input, and so serves as the CLS token.
         turns_with_image: Whether its tokens form a ring that a turn of the image rolls. Images are then sampled within
             a disc, and attention sees differences of angle in place of positions.
@@ -29,6 +30,7 @@ class Tokenizer(nn.Module):
     settings: ClassVar[tuple[str, ...]]
     needs_poses: ClassVar[bool] = False
     reads_spectrum: ClassVar[bool] = False
+    reads_patterns: ClassVar[bool] = False
     has_summary_token: ClassVar[bool] = False
     turns_with_image: ClassVar[bool] = False
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # A 3 × 3 matrix, row by row, from RGB to brightness, red against blue, and green against both.
 _OPPONENT_COLOURS = (1 / 3, 1 / 3, 1 / 3, 1.0, 0.0, -1.0, -0.75, 1.5, -0.75)
+# A 4 × 4 matrix from a 2 × 2 block to its mean and its three differences, which in pictures come out about as large.
+_MEAN_AND_DETAILS = (*(0.25,) * 4, *(1.0, -1.0, 1.0, -1.0), *(1.0, 1.0, -1.0, -1.0), *(2.0, -2.0, -2.0, 2.0))
 _TYPICAL_PACKET = 0.075  # dividing by it brings the packets' logarithms near 0
 _FINEST_FREQUENCY = 2.2  # in radians per pixel, where Nyquist is π: the finest wedges fill the grid's top octave
 # For each stem, the low-pass disc's standard deviation in radians per pixel, and the floor of the packets' moduli in
@@ -36,7 +38,7 @@ class WavePacketTokens(GridTokenizer):
     settings = (
         *GridTokenizer.settings,
         *("num_scales", "num_orientations", "stem_size", "num_cell_layers", "num_token_layers"),
-        *("stem_kind", "fine_stem_size", "norm_group_size"),
+        *("stem_kind", "fine_stem_size", "num_fine_layers", "signed_detail", "norm_group_size"),
     )
 
     def __init__(self, config: NUViTConfig) -> None:
@@ -46,14 +48,15 @@ class WavePacketTokens(GridTokenizer):
         finest = config.patch_size * config.max_frequency / 4
         steps = [max(1, round(finest / 2**scale)) for scale in range(config.num_scales)]
         low_pass_width, self.floor = _LOW_PASS_AND_FLOOR[config.stem_kind]
-        self.low_pass = Band(low_pass_width * config.max_frequency, 0, cells * steps[0])
+        density = 2 if config.signed_detail else 1
+        self.low_pass = Band(density * low_pass_width * config.max_frequency, 0, density * cells * steps[0])
         self.bands = [
             Band(_FINEST_FREQUENCY * config.max_frequency / 2**scale, config.num_orientations, cells * step)
             for scale, step in enumerate(steps)
         ]
         self.fine_channels = 1 if config.num_channels == 3 else config.num_channels
         widths = [turns * config.num_orientations * config.num_channels] * config.num_scales
-        widths[0] = turns * (config.num_channels + config.num_orientations * self.fine_channels)
+        widths[0] = turns * (density**2 * config.num_channels + config.num_orientations * self.fine_channels)
         if config.stem_kind == "pyramid":
             self.pyramid = Pyramid(config, widths, steps)
             return
@@ -84,7 +87,7 @@ class WavePacketTokens(GridTokenizer):
 
     @classmethod
     def unused_by_stem(cls, config: NUViTConfig) -> tuple[str, ...]:
-        return ("fine_stem_size", "norm_group_size") if config.stem_kind == "flat" else ()
+        return ("fine_stem_size", "num_fine_layers", "norm_group_size") if config.stem_kind == "flat" else ()
 
     @classmethod
     def scaled_grid(cls, num_shells: int, num_angles: int, factor: float) -> dict[str, int]:
@@ -112,6 +115,10 @@ class WavePacketTokens(GridTokenizer):
             power = torch.addcmul(packets[:, 0].square(), packets[:, 1], packets[:, 1])
             maps.append(as_map((power + self.floor**2).log() / 2 - math.log(_TYPICAL_PACKET)))
         low_pass = wave_packets(table.flatten(1), grid, self.low_pass, dtype)[0, : 2 if grid.full_turn else 1]
+        if self.config.signed_detail:
+            quarters = torch.stack([low_pass[:, row::2, column::2] for row in (0, 1) for column in (0, 1)])
+            haar = constant(quarters.device, quarters.dtype, *_MEAN_AND_DETAILS).view(4, 4)
+            low_pass = (haar @ quarters.flatten(1)).view(-1, *quarters.shape[2:])
         maps[0] = torch.cat([as_map(low_pass), maps[0]], -1)
         return [values.contiguous().permute(0, 3, 1, 2) for values in maps]  # channels last, which convolves fastest
 

@@ -7,7 +7,7 @@ differences of angle, so what is pooled from the tokens does not change.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ def _table(values: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 @cached_tables
-def _log_shells(grid: Grid, count: int, innermost: float, device: torch.device) -> torch.Tensor:
+def log_shells(grid: Grid, count: int, innermost: float, device: torch.device) -> torch.Tensor:
     """Return the `(count, shells)` weights that average a grid's shells into ones with a constant ratio of radii."""
     radii = np.geomspace(innermost * grid.num_shells, grid.num_shells, count + 1)
     middles, widths = np.sqrt(radii[1:] * radii[:-1]), np.maximum(np.diff(radii), 1)
@@ -53,26 +53,30 @@ class PeakStem(nn.Module):
     They see the square of each amplitude over its shell's mean, in which peaks stand out, and that mean's logarithm.
     """
 
-    def __init__(self, config: NUViTConfig, step: int) -> None:
+    def __init__(self, config: NUViTConfig, step: int, shells: int = _PEAK_SHELLS) -> None:
         """`step` is the number of the grid's angles from one token to the next."""
         super().__init__()
         first, second = _PEAK_WIDTHS
         stride = 1 if step % 2 else 2
-        self.step = step // stride
+        self.step, self.shells = step // stride, shells
         self.first, self.second = (
             NormalisedSum([nn.Conv2d(before, after, 3, steps, (0, 1), bias=False)], config.norm_group_size)
             for before, after, steps in ((2 * config.num_channels, first, (stride, 2)), (first, second, (1, 2)))
         )
-        self.projection = nn.Linear(second * _PEAK_SHELLS // 4 * (self.step + 1), config.hidden_size)
+        self.projection = nn.Linear(second * shells // 4 * (self.step + 1), config.hidden_size)
+
+    def features(self, spectra: torch.Tensor, grid: Grid) -> torch.Tensor:
+        """Return what the convolutions see, `(B, 2C, self.shells, angles)`."""
+        real, imaginary = spectra.unbind(-1)
+        amplitudes = torch.addcmul(real.square(), imaginary, imaginary).add(_AMPLITUDE_FLOOR**2).sqrt()
+        amplitudes = log_shells(grid, self.shells, _INNERMOST, spectra.device) @ amplitudes
+        means = amplitudes.mean(3, keepdim=True)
+        return torch.cat([(amplitudes / means).square() - 1, (means.log() / 4).expand_as(amplitudes)], 1)
 
     def forward(self, spectra: torch.Tensor, grid: Grid) -> torch.Tensor:
         """Map `(B, C, shells, angles, 2)` spectra to `(B, angles / step, hidden)` tokens."""
         with full_precision(spectra):
-            real, imaginary = spectra.unbind(-1)
-            amplitudes = torch.addcmul(real.square(), imaginary, imaginary).add(_AMPLITUDE_FLOOR**2).sqrt()
-            amplitudes = _log_shells(grid, _PEAK_SHELLS, _INNERMOST, spectra.device) @ amplitudes
-            means = amplitudes.mean(3, keepdim=True)
-            values = torch.cat([(amplitudes / means).square() - 1, (means.log() / 4).expand_as(amplitudes)], 1)
+            values = self.features(spectra, grid)
         values = values.to(self.projection.weight.dtype).permute(0, 3, 2, 1)  # channels last, which convolves fastest
         for layer in (self.first, self.second):
             wrapped = torch.cat([values[:, -1:], values, values[:, :1]], 1)
@@ -203,7 +207,7 @@ class TokenLayer(nn.Module):
 
 
 @cached_tables
-def _ring(count: int, span: float, device: torch.device) -> torch.Tensor:
+def ring(count: int, span: float, device: torch.device) -> torch.Tensor:
     angles = np.arange(count) * span / count - math.pi / 2
     return _table(np.stack([np.sin(angles), np.cos(angles)], -1), device)
 
@@ -217,15 +221,16 @@ class SpokeTokens(GridTokenizer):
 
     settings = (
         *(name for name in GridTokenizer.settings if name not in ("patch_size", "grid_kind")),
-        *("spoke_stem", "num_spokes", "num_harmonics", "find_centre"),
+        *("spoke_stem", "num_spokes", "num_harmonics", "find_centre", "diffraction", "fixed_direction"),
         *("stem_size", "num_token_layers", "norm_group_size"),
     )
     turns_with_image = True
+    peak_stem: ClassVar[type[PeakStem]] = PeakStem
 
     def __init__(self, config: NUViTConfig) -> None:
         super().__init__(config)
         self.span = self._span(config)
-        self.peaks = None if config.spoke_stem == "object" else PeakStem(config, round(self._step(config)))
+        self.peaks = None if config.spoke_stem == "object" else self.peak_stem(config, round(self._step(config)))
         self.object = None if config.spoke_stem == "peaks" else ObjectStem(config)
         self.layers = nn.Sequential(*(TokenLayer(config) for _ in range(config.num_token_layers)))
 
@@ -274,7 +279,7 @@ class SpokeTokens(GridTokenizer):
         parts = [stem(spectra, own) for stem in (self.peaks, self.object) if stem is not None]
         if parts[0].shape[1] < self.config.num_spokes:
             parts[0] = parts[0].repeat(1, 2, 1)
-        return self.layers(sum(parts[1:], parts[0])), _ring(self.config.num_spokes, self.span, spectra.device)
+        return self.layers(sum(parts[1:], parts[0])), ring(self.config.num_spokes, self.span, spectra.device)
 
 
 @cached_tables

@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.patches import Circle
 from numpy.typing import NDArray
 
 from nuvit_hf.models.mri_data import KSpace, Scan
 from nuvit_hf.models.mri_images import PLANES
+from nuvit_hf.models.pattern_views import Views
 from nuvit_hf.report.plots import show_image, show_spectrum
 
 _EDGES = ("front up, patient's right on the left", "head up, patient's right on the left", "head up, front on the left")
@@ -46,7 +50,7 @@ def scan_figure(scan: Scan) -> Figure:
     return figure
 
 
-def kspace_figure(kspace: KSpace, image: NDArray[np.float32]) -> Figure:
+def kspace_figure(kspace: KSpace, image: NDArray[np.float32], method: str) -> Figure:
     """Draw one slice's samples, coloured by their amplitude over all coils, beside its `(H, W)` reconstruction."""
     figure = Figure(figsize=(10, 4.8))
     left, right = figure.subplots(1, 2)
@@ -62,5 +66,23 @@ def kspace_figure(kspace: KSpace, image: NDArray[np.float32]) -> Figure:
     left.set(title="Sampling, and log amplitude (white is not measured)", xlim=(-1, 1), ylim=(1, -1), aspect=1)
     left.set(xlabel="kx / Nyquist", ylabel="ky / Nyquist")
     show_image(right, image[None])
-    right.set_title("Zero-filled reconstruction, root sum of squares")
+    right.set_title(f"{method} reconstruction, root sum of squares")
+    return figure
+
+
+def pattern_figure(counts: NDArray[Any], measured: NDArray[np.bool_], views: Views, radius: float) -> Figure:
+    """Draw `(H, W)` counts with their missing pixels and their centre, beside their polar view of `radius` pixels."""
+    figure = Figure(figsize=(11, 5))
+    left, right = figure.subplots(1, 2)
+    colours, centre = colormaps["magma"].with_extremes(bad="c"), views.centres[0].tolist()
+    values = np.ma.masked_array(np.where(measured, counts, 0).astype(np.float32), ~measured)
+    left.imshow(np.log1p(values / (np.ma.median(values) or values.mean() or 1)), cmap=colours)
+    left.plot(*centre, "+", color="lime", markersize=14, scalex=False, scaley=False)
+    left.add_artist(Circle((centre[0], centre[1]), radius, fill=False, color="lime", linewidth=0.7))
+    left.set(title="Log counts, the centre, and missing pixels in cyan", xlabel="X (pixels)", ylabel="Y (pixels)")
+    view = np.ma.masked_array(views.values[0].numpy(), ~views.measured[0].numpy())
+    right.imshow(view, cmap=colours, aspect="auto", origin="lower", extent=(0, 360, 0, radius), interpolation="nearest")
+    right.set(
+        title="The polar view: rings should be level", xlabel="Degrees clockwise from up", ylabel="Radius (pixels)"
+    )
     return figure

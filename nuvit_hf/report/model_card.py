@@ -107,6 +107,7 @@ def model_card(
         checkpoint=f"checkpoint = {json.dumps(name)}",
         registering="" if with_code else _REGISTERING,
         config=config,
+        processor=processor,
         parameters=parameters,
         about=about,
         dataset=dataset,

@@ -31,7 +31,7 @@ def describe_trials(trials: Mapping[str, Any]) -> list[str]:
     lines = [f"Trials of {trials['steps']:,} steps, by balanced validation accuracy: {scores}."]
     if trials["unsafe"]:
         lines.append(f"Changes that make some classes harder to tell apart: {', '.join(trials['unsafe'])}.")
-    changes = ", ".join(name for name in trials["augmentation"] if name != "calm_fraction")
+    changes = ", ".join({"mri": "undersampling"}.get(x, x) for x in trials["augmentation"] if x != "calm_fraction")
     return [
         *lines,
         f"Chosen: {trials['tokens']}, with {f'augmentation by {changes}' if changes else 'no further augmentation'}.",

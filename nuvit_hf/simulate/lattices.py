@@ -21,14 +21,20 @@ _CELLS = {
 }
 
 
+def second_axis(kind: str, rng: np.random.Generator) -> complex:
+    """Draw a unit cell whose first axis is 1, and return its second as x + iy."""
+    ratio, degrees = (rng.uniform(*limits) for limits in _CELLS[kind])
+    return ratio * np.exp(1j * math.radians(degrees))
+
+
 def lattice_points(kind: str, size: int, disorder: float, rng: np.random.Generator) -> NDArray[np.float64]:
     """Return the `(N, 2)` sites (y, x) in and around a square of `size` pixels.
 
     Each is moved by `disorder` times the spacing, in a random direction.
     """
-    ratio, degrees = (rng.uniform(*limits) for limits in _CELLS[kind])
+    second = second_axis(kind, rng)
     spacing, turn, mirror = rng.uniform(*SPACING_PIXELS), rng.uniform(0, 2 * math.pi), rng.choice([-1, 1])
-    second = ratio * np.exp(1j * mirror * math.radians(degrees))
+    second = complex(second.real, mirror * second.imag)
     reach = math.ceil(1.5 * size / spacing) + 2
     steps = np.arange(-reach, reach + 1)
     sites = (steps[:, None] + rng.random() + (steps + rng.random()) * second).ravel() / math.sqrt(abs(second.imag))

@@ -78,8 +78,8 @@ class Acquisition(BaseModel):
         return kspace
 
     def _columns(self, size: int, rng: np.random.Generator) -> NDArray[np.bool_]:
-        count = math.ceil(size / self.acceleration)
-        priority, central = rng.random(size), math.ceil(_CENTRE_SHARE * count)
+        count = max(2, math.ceil(size / self.acceleration))
+        priority, central = rng.random(size), min(count, max(2, math.ceil(_CENTRE_SHARE * count)))
         priority[size // 2 - central // 2 :][:central] = -1
         return priority.argsort().argsort() < count
 

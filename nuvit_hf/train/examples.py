@@ -33,8 +33,9 @@ _CHECKED_AT_ONCE = 256
 class Survey(NamedTuple):
     """What a sample of the data looks like. `side` is the median side in pixels.
 
-    `kind` is "images", "scans" for MRI data, "particles", or "posed_particles" for particles with poses and CTFs.
-    `has_shifts` and `has_ctf` say what a particle file holds.
+    `kind` is "images", "scans" for MRI data, "patterns", "particles", or "posed_particles" for particles with poses
+    and CTFs. `has_shifts` and `has_ctf` say what a particle file holds. With `has_phase`, all is k-space or complex
+    images.
     """
 
     kind: str
@@ -45,10 +46,22 @@ class Survey(NamedTuple):
     num_slices: int = 1
     has_shifts: bool = False
     has_ctf: bool = False
+    has_phase: bool = False
 
     @property
     def is_particles(self) -> bool:
         return self.kind in ("particles", "posed_particles")
+
+
+class FieldOfView(NamedTuple):
+    """The height and width of what a model sees of an item, in its own `unit` of length: "pixel", "mm" or "Å".
+
+    For a diffraction pattern, they are the polar view's diameter on the detector.
+    """
+
+    height: float
+    width: float
+    unit: str = "pixel"
 
 
 class Source(Protocol):
@@ -84,6 +97,9 @@ class Source(Protocol):
         self, chunks: Sequence[Rows], processor: NUViTImageProcessor, device: torch.device
     ) -> Iterator[dict[str, torch.Tensor]]:
         """Yield the model's inputs for each chunk of rows. Those that were computed on the device stay there."""
+
+    def field_of_view(self, row: int, processor: NUViTImageProcessor) -> FieldOfView:
+        """Say how large an item is."""
 
     def pictures(self, rows: Rows, processor: NUViTImageProcessor) -> NDArray[np.float32]:
         """Return `(n, C, H, W)` images to show."""

@@ -7,7 +7,9 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     submod_attrs={
         "analysis": ["analyze"],
         "backprojection": ["backproject"],
+        "diffraction_simulation": ["simulate_diffraction"],
         "evaluation": ["evaluate"],
+        "explanation": ["explain"],
         "exporting": ["export"],
         "inspection": ["inspect"],
         "latents": ["embed", "volumes"],

@@ -9,18 +9,19 @@ from numpy.typing import NDArray
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.copies import KNOWN_EXAMPLES, pixel_keys
-from nuvit_hf.classify.inference import best_answers, class_names, classify
+from nuvit_hf.classify.inference import Sparsest, best_answers, class_names, classify
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
 from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.items import FileOptions, separate
+from nuvit_hf.io.items import FileOptions, for_model, separate
 from nuvit_hf.io.run_records import TRAINED_ON, read_record
 from nuvit_hf.metrics.classification import score_rankings
 from nuvit_hf.models.devices import Device
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
+from nuvit_hf.models.mri_sampling import beyond_training, is_sparser
 from nuvit_hf.train.batches import Batch
 from nuvit_hf.train.examples import Examples
 from nuvit_hf.train.hardware import choose_device, enough_memory
@@ -56,7 +57,7 @@ def evaluate(
     Returns:
         "split", "count", "accuracy", "balanced_accuracy", "macro_f1" and "kappa". More than five classes add
         "top5_accuracy", and ordered grades "quadratic_kappa". "left_out" counts any examples of a test or
-        validation split that are not scored.
+        validation split that are not scored. Undersampled k-space adds its highest "acceleration".
     """
     device = choose_device(device)
     if load_config(model).architectures == [NUViTForReconstruction.__name__]:
@@ -71,7 +72,7 @@ def evaluate(
     record = read_record(Path(model))
     recipe = ClassificationRecipe(**record["recipe"]) if record else ClassificationRecipe()
     columns = ColumnChoice(label_column, usual_label=recipe.data.label_column, usual_group=recipe.data.group_by)
-    splits = load_splits(data, columns, **files)
+    splits = load_splits(data, columns, **for_model(files, processor.diffraction))
     name: str = next(name for name in ("test", "validation", "train") if name in splits)
     known, total = _known_keys(Path(model), name), len(splits[name])
     examples = _without(splits[name], _seen(splits, name, Path(model), known), model)
@@ -79,11 +80,15 @@ def evaluate(
     ceiling = {} if true_volumes is None else ceiling_scores(examples, Path(true_volumes), device)
     keys: list[NDArray[np.uint64]] = []
 
+    sparsest, seen = Sparsest(), processor.max_acceleration
+
     def look(batch: Batch) -> None:
+        sparsest.look(batch)
         if len(known) and isinstance(splits[name].source, ImageSource):
             keys.append(pixel_keys(batch))
 
-    answers = classify(classifier, processor, examples.source, examples.rows, best_answers(classifier.config), look)
+    lenient = processor.with_settings(max_acceleration=None)
+    answers = classify(classifier, lenient, examples.source, examples.rows, best_answers(classifier.config), look)
     if keys:  # a copy in another format shows only once it is decoded
         copies = np.isin(np.concatenate(keys), known)
         examples, answers = _without(examples, copies, model), answers[~copies]
@@ -99,7 +104,11 @@ def evaluate(
             total,
         )
     scores = score_rankings(answers["label"], examples.labels, examples.grade_names)
-    return {"split": name, **counts, **scores, **ceiling}
+    sparsest.warn_if_unrecorded(processor)
+    if is_sparser(sparsest.acceleration, seen):
+        logger.warning("Warning: predict refuses such data. %s", beyond_training(sparsest.acceleration, seen or 1))
+    sampling = {"acceleration": sparsest.acceleration} if sparsest.acceleration > 1 else {}
+    return {"split": name, **counts, **scores, **ceiling, **sampling}
 
 
 def _known_keys(model: Path, split: str) -> NDArray[np.uint64]:

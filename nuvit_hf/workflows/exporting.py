@@ -19,6 +19,7 @@ _PROCESSING = (
     "value_scale",
     "significant_bits",
     "bright_level",
+    "count_scale",
     "size",
     "centre_by_shifts",
     "flip_phases",
@@ -35,8 +36,8 @@ def export(model: str | Path, out: str | Path) -> float:
     """Write a graph from normalised `pixel_values`, `(batch, C, size, size)`, to `logits`.
 
     Its metadata says, as JSON, how to make those from an image ("value_scale", "significant_bits", "bright_level",
-    "size", "resizing", "image_mean" and "image_std"; for particles also "centre_by_shifts" and "flip_phases") and names
-    the "classes". The file is kept only if onnxruntime agrees with torch on it.
+    "count_scale", "size", "resizing", "image_mean" and "image_std"; for particles also "centre_by_shifts" and
+    "flip_phases") and names the "classes". The file is kept only if onnxruntime agrees with torch on it.
 
     Returns:
         The largest difference between their logits on random images.
@@ -48,7 +49,9 @@ def export(model: str | Path, out: str | Path) -> float:
     classifier, processor = load_model(model, NUViTForImageClassification)
     config = classifier.config
     if config.tokens.needs_poses or config.full_turn:
-        raise InputError(f"{model} takes particles with poses or complex images, which ONNX export does not cover.")
+        raise InputError(
+            f"{model} takes particles with poses, complex images or patterns, which ONNX export does not cover."
+        )
     config.nufft_backend = "auto"
     shape = (config.num_channels, config.image_size, config.image_size)
     example, trial = torch.randn(5, *shape, generator=torch.Generator().manual_seed(0)).split([2, 3])

@@ -7,38 +7,51 @@ from pathlib import Path
 from typing import Unpack
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
+from nuvit_hf.classify.patterns import PatternFiles
 from nuvit_hf.cryoem.figures import map_figure
 from nuvit_hf.cryoem.inspection import inspect_particles
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.images import Picture
-from nuvit_hf.io.items import FileOptions, FileSet, kind_of_item, separate
+from nuvit_hf.io.items import Entry, FileOptions, FileSet, ItemOptions, kind_of_item, separate
 from nuvit_hf.io.kspace.options import refuse_unused
 from nuvit_hf.io.maps import has_map_name, open_mrc, read_map
 from nuvit_hf.io.particles import holds_particles
 from nuvit_hf.io.scans import holds_scan
+from nuvit_hf.models.detector_counts import bulk_of, gap_marks, log_counts
 from nuvit_hf.models.devices import Device
+from nuvit_hf.models.grids import Grid
+from nuvit_hf.models.mri_coils import root_sum_of_squares
 from nuvit_hf.models.mri_data import KSpace, Scan
-from nuvit_hf.models.mri_images import acquired_plane, magnitude_scan
+from nuvit_hf.models.mri_images import acquired_plane, coil_images, magnitude_scan
+from nuvit_hf.models.mri_sampling import acceleration_of
+from nuvit_hf.models.pattern_views import friedel_agreement, pattern_radius, polar_views, view_shape
 from nuvit_hf.models.pixel_arrays import channels_first, is_wide_integer, with_significant_bits
-from nuvit_hf.report.inspection import Findings, image_figure, kspace_figure, scan_figure
+from nuvit_hf.report.inspection import Findings, image_figure, kspace_figure, pattern_figure, scan_figure
 from nuvit_hf.report.page import plot_style
 from nuvit_hf.train.hardware import choose_device, enough_memory
 
-_NEARLY_FULL = 0.7  # partial Fourier and rounded corners leave more than this
+_LEAST_SYMMETRY = 0.3
 
 
 @plot_style()
 @enough_memory("Inspect a part of it.")
 def inspect(
-    file: str | Path, out: str | Path | None = None, *, device: Device | None = None, **files: Unpack[FileOptions]
+    file: str | Path,
+    out: str | Path | None = None,
+    *,
+    frame: int | None = None,
+    device: Device | None = None,
+    **files: Unpack[FileOptions],
 ) -> tuple[Findings, Path]:
-    """Describe a particle file, a map, an image, a scan or k-space, and draw it.
+    """Describe a particle file, a map, an image, a scan, k-space or a diffraction pattern, and draw it.
 
     Args:
         out: A new `.png`, `.svg` or `.pdf` file. By default, a free name in the current folder.
+        frame: With `diffraction=True`, the frame of a stack. By default, its first.
         device: Where particles are checked, as for `reconstruct`.
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
@@ -53,12 +66,18 @@ def inspect(
         raise InputError(f"--out is {picture}, but must end in .png, .svg or .pdf.")
     refuse_existing(picture)
 
-    kind = "particles" if holds_particles(path) or files.get("poses") else _kind_of_file(path)
     particle_files, options = separate(files)
+    if options.get("diffraction"):
+        kind = "pattern"
+    else:
+        kind = "particles" if holds_particles(path) or files.get("poses") else _kind_of_file(path)
+        refuse_unused(path, {"frame": frame})
     refuse_unused(path, options if kind in ("particles", "map") else {})
     refuse_unused(path, {} if kind == "particles" else particle_files)
     if kind == "particles":
         findings, figure = inspect_particles(read_particles(path, **particle_files), device)
+    elif kind == "pattern":
+        findings, figure = _inspect_pattern(path, frame or 0, options)
     elif kind == "map":
         findings, figure = _inspect_map(path)
     elif isinstance(item := FileSet(options, {}, None).read(path), KSpace | Scan):
@@ -107,7 +126,38 @@ def _inspect_image(path: Path, image: Picture, bits: int | str | None) -> tuple[
     findings.facts["Values"] = f"{array.dtype}, {_describe(values[finite])}" if finite.any() else "none is finite"
     if not finite.all():
         findings.problems.append(f"{(~finite).sum():,} values are NaN or infinite. Replace them.")
+    if array.dtype.kind in "uif" and array.itemsize > 1 and (bulk := bulk_of(array))[2]:
+        if (marks := gap_marks(array)).any():
+            findings.problems.append(
+                f"{marks.sum():,} pixels hold their type's maximum, as a detector marks gaps and dead pixels. "
+                "Pass --diffraction to treat them as missing. Without it, a new model reads them as background."
+            )
+        findings.notes.append("Its range is very wide, so training compresses it. A pattern wants --diffraction.")
+        values = log_counts(torch.from_numpy(np.where(marks, bulk[0], values)), (bulk[0], bulk[1] or 1)).numpy()
     return findings, image_figure(np.where(finite, values, 0))
+
+
+def _inspect_pattern(path: Path, frame: int, options: ItemOptions) -> tuple[Findings, Figure]:
+    source = PatternFiles([Entry(path, options, kind="pattern", frame=frame)])
+    pattern, length = (
+        next(source.patterns(row := np.zeros(1, np.int64))),
+        source.reader.length(path, options.get("variable")),
+    )
+    (height, width), (shells, angles) = pattern.counts.shape, view_shape(source.survey(row).side)
+    reach = source.detector(row)["reach"]
+    views = polar_views([pattern], Grid("polar", shells, angles, 1, True, 0), reach)
+    measured = pattern.measured()
+    (x, y), symmetry = views.centres[0].tolist(), friedel_agreement(views)
+    findings = Findings({"Holds": f"{length:,} frame(s) of {width} × {height} pixels. This is frame {frame}"})
+    findings.facts["Counts"] = f"{pattern.counts.dtype}, {_describe(pattern.counts[measured])}"
+    findings.facts["Missing"] = f"{1 - measured.mean():.1%} of the pixels"
+    findings.facts["Beam centre"] = f"{x:.1f},{y:.1f} (X,Y), {'found' if pattern.beam_centre is None else 'as given'}"
+    findings.facts["Symmetry"] = f"opposite points have a correlation of {symmetry:.2f}"
+    if not np.ptp(pattern.counts[measured]):
+        findings.problems.append("Every measured pixel has the same value.")
+    elif symmetry < _LEAST_SYMMETRY and pattern.beam_centre is None:
+        findings.problems.append("It is hardly symmetric, so that centre may be wrong. Give --beam-centre.")
+    return findings, pattern_figure(pattern.counts, measured, views, pattern_radius((height, width), reach))
 
 
 def inspect_scan(scan: Scan) -> tuple[Findings, Figure]:
@@ -132,7 +182,7 @@ def inspect_kspace(kspace: KSpace) -> tuple[Findings, Figure]:
     if trajectory is not None and trajectory.ndim == 3:
         trajectory = trajectory[slices // 2]
     shown = replace(kspace, values=kspace.values[middle], trajectory=trajectory)
-    image = magnitude_scan(shown).voxels[0]
+    image, acceleration = magnitude_scan(shown).voxels[0], acceleration_of(shown)
 
     kind = "Cartesian" if trajectory is None else "non-Cartesian"
     findings = Findings({"Holds": f"{kind} k-space of {slices} slice(s) from {coils} coil(s)"})
@@ -145,6 +195,13 @@ def inspect_kspace(kspace: KSpace) -> tuple[Findings, Figure]:
         reach = np.abs(trajectory).max() / math.pi
         findings.facts["Sampling"] = f"{sizes[0]:,} samples out to {reach:.0%} of Nyquist, over {share:.0%} of the disc"
     findings.facts["Image"] = "{} × {} pixels".format(*image.shape)
-    if share < _NEARLY_FULL:
-        findings.notes.append("It is undersampled. A model sees the artefacts, so train on data that has them too.")
-    return findings, kspace_figure(shown, image)
+    if acceleration > 1:
+        findings.notes.append(
+            f"It is undersampled {acceleration:.2g} times. A model must be trained on as sparse data."
+        )
+        try:
+            image = root_sum_of_squares(coil_images(shown, 0, True)).numpy()
+            return findings, kspace_figure(shown, image, "Unaliased")
+        except ValueError as error:
+            findings.problems.append(str(error))
+    return findings, kspace_figure(shown, image, "Zero-filled")

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
-from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.errors import check_ranges
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.simulate.lattices import LATTICES, lattice_image
 
@@ -21,15 +21,8 @@ def simulate_lattices(
         size: The images' side in pixels.
         disorder: How far every point is moved, as a fraction of the spacing.
     """
-    for name, value, low, high in [
-        ("train", train, 2, 1_000_000),
-        ("test", test, 0, 1_000_000),
-        ("size", size, 16, 1024),
-        ("disorder", disorder, 0, 1),
-        ("seed", seed, 0, 2**32),
-    ]:
-        if not low <= value <= high:
-            raise InputError(f"--{name} is {value}, but must be from {low:,} to {high:,}.")
+    check_ranges(train=(train, 2, 1_000_000), test=(test, 0, 1_000_000), size=(size, 16, 1024))
+    check_ranges(disorder=(disorder, 0, 1), seed=(seed, 0, 2**32))
     refuse_existing(Path(out))
     total = (train + test) * len(LATTICES)
     with atomic_path(Path(out)) as folder, tqdm(total=total, desc="Simulating", unit="", delay=1) as progress:

@@ -10,6 +10,7 @@ from transformers import AutoModelForImageClassification, BatchFeature
 from transformers.image_utils import load_image
 from transformers.pipelines import PIPELINE_REGISTRY, ImageClassificationPipeline
 
+_PATTERN_OPTIONS = ("frame", "beam_centre", "mask")
 _URL_OR_BASE64 = re.compile(r"(https?://|data:image/).*|[A-Za-z0-9+/\s]{64,}=*\s*", re.DOTALL)
 
 
@@ -22,13 +23,14 @@ def _is_path(image: Any) -> bool:
 class NUViTClassificationPipeline(ImageClassificationPipeline):
     """Takes the paths of images, scans and k-space that `nuvit predict` does, and whatever the processor takes.
 
-    A call also takes the options of `read_kspace`. The files of one call are one set, and are read alike.
+    A call also takes the options of `read_kspace` or `read_diffraction`. The files of one call are read alike.
     """
 
     def _sanitize_parameters(self, files: Any = None, **parameters: Any) -> tuple[dict, dict, dict]:
         from nuvit_hf.io.kspace import KSpaceOptions  # this module loads with every pipeline; the decoders need not
 
-        options = {name: parameters.pop(name) for name in KSpaceOptions.__annotations__ if name in parameters}
+        known = [*KSpaceOptions.__annotations__, *_PATTERN_OPTIONS]
+        options = {name: parameters.pop(name) for name in known if name in parameters}
         before, during, after = super()._sanitize_parameters(**parameters)
         return before | options | ({} if files is None else {"files": files}), during, after
 
@@ -37,8 +39,12 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
 
         inputs = parameters.pop("images", inputs)
         given = self._preprocess_params | parameters
+        if self.image_processor.diffraction:
+            return super().__call__(inputs, **parameters)
+        if stray := given.keys() & _PATTERN_OPTIONS:
+            raise ValueError(f"{min(stray)} is for a model of diffraction patterns. Leave it out.")
         options: Any = {name: given[name] for name in KSpaceOptions.__annotations__ if name in given}
-        files = FileSet(options, self.image_processor.reading or {}, self.image_processor.full_turn)
+        files = FileSet(options, self.image_processor.reading or {}, self.image_processor.takes_complex_images)
         if isinstance(inputs, list | tuple | str | Path):
             listed = inputs if isinstance(inputs, list | tuple) else [inputs]
             files.decide([Path(name) for name in listed if _is_path(name)])
@@ -46,11 +52,15 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
 
     def preprocess(self, image: Any, timeout: float | None = None, files: Any = None, **options: Any) -> BatchFeature:
         processor = self.image_processor
+        if processor.diffraction:
+            return self._pattern_inputs(image, timeout, options)
         if _is_path(image):
             from nuvit_hf.io.items import FileSet
 
             stated: Any = options
-            image = (files or FileSet(stated, processor.reading or {}, processor.full_turn)).read(Path(image))
+            image = (files or FileSet(stated, processor.reading or {}, processor.takes_complex_images)).read(
+                Path(image)
+            )
         elif isinstance(image, str):
             image = load_image(image, timeout=timeout)
         if (bits := options.get("significant_bits")) is not None:
@@ -61,6 +71,22 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
         # The model transforms a whole batch in a fraction of the time that the processor takes for each image alone.
         slices = processor.normalize_images(processor.prepare_slices(image))
         return BatchFeature({"pixel_values": slices, "slice_counts": torch.tensor([len(slices)])})
+
+    def _pattern_inputs(self, image: Any, timeout: float | None, options: Any) -> BatchFeature:
+        from nuvit_hf.classify.patterns import Detector, with_stored
+        from nuvit_hf.io.diffraction import read_diffraction
+        from nuvit_hf.io.kspace.options import refuse_unused
+
+        processor = self.image_processor
+        if not _is_path(image):
+            refuse_unused("A pattern in memory", options)
+            return processor(
+                load_image(image, timeout=timeout) if isinstance(image, str) else image, return_tensors="pt"
+            )
+        refuse_unused(image, options, {*_PATTERN_OPTIONS, "variable"})
+        detector = Detector(**processor.detector or {})
+        pattern = with_stored(read_diffraction(image, **options), detector, options)
+        return processor.with_settings(detector={"reach": detector.reach})(pattern, return_tensors="pt")
 
 
 class _PipelineForModel(ImageClassificationPipeline):

@@ -60,7 +60,8 @@ def train(
         from_model: A model to fine-tune. Its architecture replaces the default one.
         label_column, group_by, seed, gradient_accumulation_steps: Override the recipe's.
         device: Such as "cpu", "cuda", "cuda:1" or "mps". By default a GPU, if there is one.
-        files: The options of `io.read_particles` and `io.kspace.read_kspace`.
+        files: The options of `io.read_particles`, `io.kspace.read_kspace` and `io.diffraction.read_diffraction`,
+            such as `diffraction=True`.
     Returns:
         The scores on the "validation" split, and on the "test" split if the data has one that is not all copies.
         Under a launcher, only the main process gets them.
@@ -70,14 +71,15 @@ def train(
     given = read_recipe(recipe, ClassificationRecipe, seed=seed, data=columns, training=accumulation)
     with together(device) as chosen:
         begun = begun_recipe(out, "classification", given)
-        known = begun or given
+        known, start = begun or given, None if from_model is None else Pretrained(from_model)
+        if known.model.get("diffraction") or (start and start.processor.diffraction):
+            files["diffraction"] = True
         found = load_splits(data, ColumnChoice(known.data.label_column, known.data.group_by), out, **files)
         splits = splits_to_score(found, str(data), known.data.validation_fraction, known.seed)
-        start = None if from_model is None else Pretrained(from_model)
         candidates = cache(
             lambda: candidate_recipes(_with_refit(given, found, splits, data), splits["train"], recipe, chosen, start)
         )
-        resolved = begun or next(iter(candidates().values()))
+        resolved = begun or next(iter(candidates().recipes.values()))
         identity = {
             "task": "classification",
             "data": {name: {"count": len(x), "fingerprint": x.fingerprint()} for name, x in splits.items()},
@@ -97,7 +99,7 @@ def train(
             if copies["validation"].all():
                 raise too_many_copies(data)
             if resolved.trials and "trials" not in record:
-                size = fitting.processor.size
+                decoded = fitting.decoded["train"].arrays
                 resolved, trials = choose_by_trials(
                     candidates(),
                     given.leaves_augmentation_open,
@@ -108,7 +110,7 @@ def train(
                 record = record | {"recipe": resolved.model_dump(), "trials": trials}
                 on_main(lambda: write_record(out, record))
                 fitting = fitting.for_recipe(resolved, out / CHECKPOINTS)
-                pixel_keys = fitting.pixel_keys() if fitting.processor.size != size else pixel_keys
+                pixel_keys = pixel_keys if fitting.decoded["train"].arrays is decoded else fitting.pixel_keys()
             for line in describe_trials(record.get("trials", {})):
                 logger.info(line)
             logger.info("Recipe:\n%s", resolved.as_yaml(compact=True).rstrip())
@@ -116,7 +118,7 @@ def train(
                 "hub_data": hub_name(data),
                 "grouped_by": list(splits["train"].grouped_by),
                 "copies": {name: int(x.sum()) for name, x in copies.items() if x.any()},
-                "shortcuts": on_main(lambda: find_shortcuts(splits["train"], fitting.processor.full_turn)),
+                "shortcuts": on_main(lambda: find_shortcuts(splits["train"], fitting.processor.takes_complex_images)),
             }
             for note in score_notes(record):
                 logger.warning(note)
@@ -169,8 +171,10 @@ def _run(
     }
     record["intervals"] = {name: _intervals(x, answers[name]) for name, x in held.items()}
     record["history"] = history
-    report = classification_report(out.resolve().name, record, held["validation"], answers["validation"], processor)
-    with finishing(out, record, recipe, model, processor) as folder:
+    report = classification_report(
+        out.resolve().name, record, held["validation"], answers["validation"], model, processor
+    )
+    with finishing(out, record, recipe, model, fitting.trained_processor(recipe)) as folder:
         np.save(folder / TRAINED_ON, np.concatenate([splits[name].keys for name in trained_on]))
         if pixel_keys:
             validated = np.concatenate([splits["validation"].keys, pixel_keys["validation"]])

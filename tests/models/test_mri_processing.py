@@ -17,7 +17,8 @@ from torch.testing import assert_close
 from nuvit_hf import KSpace, NUViTConfig, NUViTForImageClassification, NUViTImageProcessor, Scan
 from nuvit_hf.classify.augmentation import Augmentation, Draws, MRIAugmentation
 from nuvit_hf.io.kspace import read_kspace
-from nuvit_hf.models.mri_images import density_weights, magnitude_scan
+from nuvit_hf.models.mri_images import magnitude_scan
+from nuvit_hf.models.mri_sampling import density_weights
 from nuvit_hf.simulate.mri import Acquisition, sensitivities
 from nuvit_hf.train.batches import BatchedArrays, Steps
 
@@ -134,7 +135,7 @@ def test_augmentation_adds_artefacts_to_its_share_of_the_images(sampling):
         return (changed - images).flatten(1).norm(dim=1) / (images[0] + 2).norm()
 
     assert errors(share=1).max() < 0.03
-    assert 10 < (errors(acceleration=8) > 0.08).sum() == (errors(acceleration=8) > 1e-5).sum() < 30
+    assert 10 < (errors(acceleration=8) > 0.02).sum() == (errors(acceleration=8) > 1e-5).sum() < 30
 
 
 @pytest.mark.parametrize("sampling", ["cartesian", "radial"])
@@ -143,7 +144,8 @@ def test_augmentation_measures_as_the_simulator_does(sampling):
     image, draws = HEAD[:1].astype(np.float32), Draws(*np.full((len(Draws._fields), 1), 2**-20))
     values, points = augmentation.measure(image, np.random.default_rng(16)), augmentation.trajectory(32)
     kspace = KSpace(values) if points is None else KSpace(values.reshape(1, 8, -1), points.reshape(-1, 2), (32, 32))
-    expected, found = magnitude_scan(kspace).voxels, augmentation.apply(torch.from_numpy(image[None]), draws)[0].numpy()
+    expected = PROCESSOR.with_settings(size=32).prepare_slices(kspace)[0].numpy()
+    found = augmentation.apply(torch.from_numpy(image[None]), draws)[0].numpy()
     assert relative_error(found / found.mean(), expected / expected.mean()) < 5e-3
 
 
@@ -161,7 +163,7 @@ def test_real_kspace_agrees_with_plain_reconstructions(shared_data):
     expected["radial_cardiac_25_projections.mat"] = finufft.nufft2d1(k.imag.copy(), k.real.copy(), ramped, (256, 256))
     for name, images in expected.items():
         options = {} if name in cartesian else {"trajectory_unit": "cycles_per_pixel"}
-        found = PROCESSOR.prepare_slices(read_kspace(folder / name, **options))
+        found = PROCESSOR.prepare_slices(magnitude_scan(read_kspace(folder / name, **options)))
         plain = PROCESSOR.prepare_slices(Scan(np.linalg.norm(images, axis=0)[None]))
         assert np.corrcoef(found.flatten(), plain.flatten())[0, 1] > 0.97
 

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from nuvit_hf.models.packet_stems import GroupedBatchNorm
+from nuvit_hf.models.transform import sample_spectrum
 
 PYRAMID = {"token_kind": "wave_packets", "stem_kind": "pyramid", "num_cell_layers": 1, "norm_group_size": 2}
 
@@ -16,7 +17,12 @@ def test_each_group_is_normalised_by_its_own_statistics():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"fine_stem_size": 4}, {"fine_stem_size": 4, "patch_size": 4}, {"full_turn": True, "num_channels": 3}],
+    [
+        {},
+        {"fine_stem_size": 4, "num_fine_layers": 1, "signed_detail": True},
+        {"fine_stem_size": 4, "patch_size": 4},
+        {"full_turn": True, "num_channels": 3, "signed_detail": True},
+    ],
 )
 def test_a_batch_cut_between_its_groups_gives_what_the_whole_does(build, settings):
     model = build(**PYRAMID | settings)[0].train()
@@ -37,3 +43,12 @@ def test_a_pyramid_without_attention_compiles_and_needs_mean_pooling(build):
     assert_close(compiled(images).logits, model(images).logits, atol=1e-4, rtol=0)
     with pytest.raises(Exception, match="CLS token sees nothing"):
         build(**PYRAMID, num_hidden_layers=0)
+
+
+def test_signed_detail_tells_fine_stripes_from_their_negative(build):
+    stripes = torch.cos(2.6 * torch.arange(16.0)).expand(1, 1, 16, 16) * torch.hann_window(16)
+    for signed_detail in (False, True):
+        model = build(**PYRAMID, signed_detail=signed_detail)[0]
+        tokenizer, grid = model.nuvit.embeddings.tokenizer, model.config.grid
+        first, second = tokenizer.features(sample_spectrum(torch.cat([stripes, -stripes]), grid, "auto"), grid)[0]
+        assert ((first - second).abs().max() > 1) == signed_detail

@@ -15,9 +15,11 @@ from particle_projects import particle_arguments, write_project
 from stripes import write_classes
 from transformers import AutoImageProcessor, Trainer
 
-from nuvit_hf import NUFFT, NUViTImageProcessor, polar_grid, workflows
+from nuvit_hf import NUFFT, KSpace, NUViTImageProcessor, polar_grid, workflows
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.run_records import read_record
+from nuvit_hf.simulate.diffraction import Detector, diffraction_pattern
+from nuvit_hf.simulate.mri import Acquisition
 from nuvit_hf.train import loop
 
 GPU_TOLERANCE = 0.05  # a real GPU adds in another order, and convolves in TF32
@@ -27,7 +29,10 @@ EVERY_CHANGE = {"shift": 0.1, "turn": True, "tilt": 10, "zoom": 0.1, "contrast":
 CLASSIFIERS = {  # the data and the recipe
     "spectral": (
         "images",
-        {"model": {"token_kind": "spectral", "patch_size": 8}, "augmentation": {"mri": {"coils": 2}}},
+        {
+            "model": {"token_kind": "spectral", "patch_size": 8},
+            "augmentation": {"mri": {"coils": 2, "acceleration": 2}},
+        },
     ),
     "wave_packets": ("images", {"model": {"stem_size": 8, "num_channels": 3}, "augmentation": EVERY_CHANGE}),
     "spokes": ("images", {"model": {"token_kind": "spokes", "stem_size": 8, "find_centre": True}}),
@@ -131,6 +136,12 @@ def transforms(device, folder):
     images = torch.rand(3, 3, 20, 28, generator=torch.Generator().manual_seed(0))
     nufft, processor = NUFFT(polar_grid(8, 12), (20, 28)), NUViTImageProcessor(16, num_shells=8, num_angles=12)
 
+    rng, x = np.random.default_rng(0), np.arange(32) - 16
+    pattern = diffraction_pattern("fcc", Detector.draw(64, rng), rng)[0]
+    of_patterns = NUViTImageProcessor(num_shells=8, num_angles=16, full_turn=True, diffraction=True)
+    with_phase = NUViTImageProcessor(16, full_turn=True, local_phase=True)
+    kspace = KSpace(Acquisition(coils=3, acceleration=2).measure(np.hypot(x, x[:, None])[None] < 12.0, rng))
+
     def compute(device, _):
         values = nufft(images.to(device))
         results = {
@@ -138,6 +149,8 @@ def transforms(device, folder):
             "adjoint": torch.view_as_real(nufft.adjoint(values)),
             "tensors": processor(images.to(device), value_scale="bright_level", return_tensors="pt")["pixel_values"],
             "arrays": processor(images.numpy(), device=device, return_tensors="pt")["pixel_values"],
+            "patterns": of_patterns(pattern, device=device, return_tensors="pt")["pixel_values"],
+            "unaliasing": torch.view_as_real(with_phase.prepare_slices(kspace, device=device)),
         }
         assert {x.device.type for x in results.values()} == {torch.device(device).type}
         return {name: x.cpu().numpy() for name, x in results.items()}

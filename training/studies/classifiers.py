@@ -75,12 +75,13 @@ class SmallResNet(ResNetForImageClassification):
         return outputs
 
 
-def _splits(data: Path) -> Splits:
+def _splits(data: Path, diffraction: bool = False) -> Splits:
     if (data / "test" / "truth").is_dir():
         splits = {name: load_splits(data / name, ColumnChoice())["train"] for name in ("train", "test")}
         splits["test"] = replace(splits["test"], groups=None)  # each project numbers its particles from 0
     else:
-        splits = load_splits(data, ColumnChoice())
+        has_pictures = (data / "pictures").is_dir() and not diffraction
+        splits = load_splits(data / "pictures" if has_pictures else data, ColumnChoice(), diffraction=diffraction)
     return training_splits(splits, str(data), None, seed=0)
 
 
@@ -104,7 +105,7 @@ def train(
 
     Decoded inputs are shared through `cache`. Slice tokens' volumes and features are too, and count as compute.
     """
-    splits = _splits(data)
+    splits = _splits(data, settings.get("model", {}).get("diffraction", False))
     # Every key is set, since the defaults depend on the encoder.
     schedule = Schedule(**settings["training"], epochs=examples / len(splits["train"])).model_dump()
     given = ClassificationRecipe(**settings | {"augmentation": {}, "training": schedule, "trials": False})

@@ -15,7 +15,7 @@ from nuvit_hf.train.settings_files import read_settings
 
 HERE = Path(__file__).parent
 RESULTS = HERE.parent / "results"
-AGAINST_RESNET = ("resnet_lattices", "resnet_particles", "resnet_cifar", "resnet_mri")
+AGAINST_RESNET = ("resnet_lattices", "resnet_diffraction", "resnet_particles", "resnet_cifar", "resnet_mri")
 OF_THE_PAPER = ("cifar", "lattices", "mri", "cryoem_classification", "cryoem_reconstruction")
 NAMES = AGAINST_RESNET + OF_THE_PAPER
 ENOUGH_REPEATS = 3

@@ -4,9 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
+import pandas as pd
+from scipy.ndimage import shift, uniform_filter
 
 from nuvit_hf import workflows
 from nuvit_hf.io.files import atomic_path
+from nuvit_hf.simulate.diffraction import DEAD
 
 FOLDS = 5
 
@@ -18,6 +22,25 @@ def as_given(sources: Path, folder: Path, name: str) -> Path:
 def lattices(sources: Path, folder: Path, **options: Any) -> Path:
     if not folder.exists():
         workflows.simulate_lattices(folder, **options)
+    return folder
+
+
+def patterns(sources: Path, folder: Path, **options: Any) -> Path:
+    """Simulate raw patterns, and beside them in `pictures` what an image model can make the most of."""
+    if not folder.exists():
+        workflows.simulate_diffraction(folder, **options)
+    if not (folder / "pictures").exists():
+        table, stacks = pd.read_csv(folder / "labels.csv"), {x.name: np.load(x, "r") for x in folder.glob("*.npy")}
+        with atomic_path(folder / "pictures") as staged:
+            staged.mkdir()
+            for row in table.itertuples():
+                counts = stacks[row.path][row.frame]
+                logarithm = np.log1p(counts / (np.median(counts) + 1), dtype=np.float32) * (valid := counts < DEAD)
+                nearby = uniform_filter(logarithm, 9) / uniform_filter(valid.astype(np.float32), 9).clip(1e-3)
+                offset = (len(counts) - 1) / 2 - np.array([row.true_y, row.true_x])
+                np.save(staged / f"{row.Index}.npy", shift(np.where(valid, logarithm, nearby), offset, order=1))
+            listed = table.assign(path=table.index.map("{}.npy".format))[["path", "label", "split"]]
+            listed.to_csv(staged / "labels.csv", index=False)
     return folder
 
 
