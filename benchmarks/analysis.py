@@ -1,9 +1,8 @@
-"""The analysis's figures: how well junk is found, what a million particles cost, and the UMAP beside umap-learn's.
+"""The analysis's figures: what a million particles cost, and the UMAP beside umap-learn's.
 
     OMP_NUM_THREADS=1 python benchmarks/analysis.py STRUCTURES [CASE ...]
 
-STRUCTURES is as for cryoem.py. Data and runs go to runs/cryoem, and each case's row replaces its old one in
-results/analysis_junk.csv, analysis_scale.csv or analysis_umap.csv. The last two reuse the run of the case "junk".
+STRUCTURES is as for cryoem.py. Data and runs go to runs/cryoem.
 """
 
 import argparse
@@ -13,39 +12,25 @@ import time
 from pathlib import Path
 
 import numpy as np
-from cryoem import FAULTS, NUVIT, RUNS, run
+from cryoem import NUVIT, RUNS, run
 from measuring import run_measured, write_results
 from playwright.sync_api import sync_playwright
 from sklearn.manifold import trustworthiness
-from sklearn.metrics import roc_auc_score
 
 from nuvit_hf.cryoem.analysis.umap import umap_layout
-from nuvit_hf.cryoem.reconstruction.outliers import OUTLIER_SCORE
 from nuvit_hf.cryoem.reconstruction.saved import ParticleResults
-from nuvit_hf.simulate.particles.table import Junk
 from nuvit_hf.workflows import simulate_particles
 
 HINGE = {"preset": "hinge", "count": 20_000, "snr": 0.1, "junk": 0.1, "seed": 1}  # tuning used another seed
-JUNK = {"junk": HINGE, "junk_faults_snr_0.03": HINGE | FAULTS | {"snr": 0.03}}
 MILLION = 1_000_000
 OFFLINE = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
-def junk(case: str, structures: Path) -> dict[str, object]:
-    train, other = RUNS / case / "train", structures / "complexes" / "1ahw.pdb.gz"
-    if not train.exists():
-        simulate_particles(structures / "1hzh.pdb.gz", train, junk_structure=other, **JUNK[case])
-    out, cost = run(case, "reconstruct", train)
-    kinds, scores = (
-        np.load(train / "truth" / "particles.npz")["junk_kind"],
-        np.load(out / "analysis/outlier_scores.npy"),
-    )
-    row: dict[str, object] = {"auroc": roc_auc_score(kinds > 0, scores)}
-    for kind in list(Junk)[1:]:
-        pair = np.isin(kinds, (Junk.NONE, kind))
-        row[f"auroc_{kind.name.lower()}"] = roc_auc_score(kinds[pair] > 0, scores[pair])
-    flagged = scores > OUTLIER_SCORE
-    return row | {"junk_flagged": flagged[kinds > 0].mean(), "good_flagged": flagged[kinds == 0].mean(), **cost}
+def real_run(structures: Path) -> None:
+    """Make the run that the cases start from, unless it is there."""
+    if not (train := RUNS / "junk" / "train").exists():
+        simulate_particles(structures / "1hzh.pdb.gz", train, **HINGE)
+        run("junk", "reconstruct", train)
 
 
 def million() -> dict[str, object]:
@@ -117,12 +102,11 @@ def umap_rows() -> list[dict[str, object]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("structures", type=Path)
-    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(JUNK)}, million, umap")
+    parser.add_argument("cases", nargs="*", help="default: million and umap")
     options = parser.parse_args()
-    for case in options.cases or [*JUNK, "million", "umap"]:
+    real_run(options.structures)
+    for case in options.cases or ["million", "umap"]:
         if case == "umap":
             write_results("analysis_umap", umap_rows())
-        elif case == "million":
-            write_results("analysis_scale", [{"particles": MILLION, **million()}])
         else:
-            write_results("analysis_junk", [{"case": case, **junk(case, options.structures)}], update=True)
+            write_results("analysis_scale", [{"particles": MILLION, **million()}])

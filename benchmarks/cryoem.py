@@ -34,7 +34,6 @@ RECONSTRUCTION: dict[str, dict[str, Any]] = {
     "hinge": HINGE,
     "hinge_faults": HINGE | FAULTS,
     "hinge_faults_snr_0.1": HINGE | FAULTS | {"snr": 0.1},
-    "hinge_faults_snr_0.1_prototypes": HINGE | FAULTS | {"snr": 0.1},
     "rigid_faults": HINGE | FAULTS | {"preset": "mixture", "pixel_size": 6.0},
     "rigid_faults_snr_0.1": HINGE | FAULTS | {"preset": "mixture", "pixel_size": 6.0, "snr": 0.1},
     "small_change": HINGE | SMALL_CHANGE,
@@ -84,9 +83,7 @@ def ceiling_trustworthiness(folder: Path) -> float | str:
 
 
 def reconstruction(case: str, train: Path, unseen: Path) -> dict[str, object]:
-    recipe = train.with_name("recipe.yaml")
-    recipe.write_text("maps: {num_prototypes: 100}" if case.endswith("prototypes") else "")
-    out, cost = run(case, "reconstruct", train, "--recipe", recipe)
+    out, cost = run(case, "reconstruct", train)
     results = json.loads((out / "run.json").read_text())["results"]
     seen, fresh = (evaluate(out, folder, true_volumes=folder / "truth") for folder in (train, unseen))
     particles, latents = read_particles(train), np.load(out / "z.npy")

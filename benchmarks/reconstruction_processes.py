@@ -34,9 +34,9 @@ def measure(checkout: Path, processes: int, threads: int, particles: Path) -> di
         *(TORCHRUN if processes > 1 else []),
     ]
     cost = run_measured([*python, "-m", "nuvit_hf", "reconstruct", particles, "--out", out])
-    nats = read_record(out)["results"]["held_out_nats_per_particle"]
+    loss = [entry["eval_loss"] for entry in read_record(out)["history"] if "eval_loss" in entry][-1]
     code = "this checkout" if checkout == ROOT else checkout.name
-    return {"code": code, "processes": processes, "threads_each": threads, **cost, "held_out_nats": nats}
+    return {"code": code, "processes": processes, "threads_each": threads, **cost, "validation_loss": loss}
 
 
 if __name__ == "__main__":

@@ -61,12 +61,11 @@ def reconstruct(
     )
     if not results:  # not the main process
         return
-    from nuvit_hf.cryoem.analysis.report import convergence_text, verdict_text
+    from nuvit_hf.cryoem.analysis.wording import summary_lines
+    from nuvit_hf.cryoem.reconstruction.saved import finished_record, first_analysis
 
-    print(verdict_text(results), convergence_text(results), f"Latents: {out / 'z.npy'}", sep="\n")
+    print(*summary_lines(results, finished_record(out)["data"]["count"]), f"Latents: {out / 'z.npy'}", sep="\n")
     if analysis:
-        from nuvit_hf.cryoem.reconstruction.saved import finished_record, first_analysis
-
         folder = first_analysis(out)
         _print_analysis(finished_record(folder), folder, out)
 
@@ -74,7 +73,7 @@ def reconstruct(
 def analyze(
     run: Annotated[Path, Argument(help="A run folder of `reconstruct`.")],
     out: Annotated[Path | None, Option(help="A new folder. By default RUN/analysis, or RUN/analysis_2 and on.")] = None,
-    clusters: Annotated[int, Option(help="How many clusters to make.")] = 10,
+    clusters: Annotated[int | None, Option(help="How many clusters to make.", show_default="from the data")] = None,
     frames: Annotated[int, Option(help="Maps in each trajectory.")] = 12,
     through: Annotated[
         list[int] | None, Option(help="A cluster for the main trajectory to visit. Repeat it, in order.")
@@ -82,6 +81,7 @@ def analyze(
     flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
     b_factor: Annotated[float, Option(help="In Å². A negative one sharpens the maps.")] = 0.0,
     box_size: Annotated[int | None, Option(help="Fourier-crop the maps to this box.")] = None,
+    force: Annotated[bool, Option("--force", help="Show the latents of a run that found no variability.")] = False,
     device: Device = None,
 ) -> None:
     """Find a run's clusters, trajectories and junk, and write their maps, plots and report."""
@@ -94,18 +94,18 @@ def analyze(
         flip=flip_hand,
         b_factor=b_factor,
         box_size=box_size,
+        force=force,
         device=device,
     )
-    if not found["results"]["variability_found"]:
-        print("No variability was found in this run, so it has no clusters or trajectories.")
+    if found["untested"]:
+        print("No variability was found in this run, so these latents and clusters are untested, and may be noise.")
+    elif not found["results"]["variability_found"]:
+        print("No variability was found in this run, so it has no clusters or trajectories. --force shows its latents.")
     _print_analysis(found, found["folder"], found["folder"])
 
 
 def _print_analysis(found: dict[str, Any], folder: Path, report_folder: Path) -> None:
-    from nuvit_hf.cryoem.analysis.report import outlier_text
-
-    print(outlier_text(found))
-    if found["results"]["variability_found"]:
+    if found["results"]["variability_found"] or found.get("untested"):
         print("Clusters:", "; ".join(f"{n}: {size:,}" for n, size in enumerate(found["cluster_sizes"], 1)))
     print(f"Analysis: {folder}\nChimeraX: {folder / 'view.cxc'}\nReport: {report_folder / 'report.html'}")
 

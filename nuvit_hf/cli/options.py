@@ -32,6 +32,7 @@ SELECTION = {
     "run": _selection(Path, "A run on this file, or its analysis. Only its particles count."),
     "clusters": _selection(list[int], "A cluster of the run, from 1. Repeat it for several.", "--cluster"),
     "max_outlier_score": _selection(float, "The highest of the run's outlier scores to keep."),
+    "no_junk": _selection(bool, "Leave out what the run found to be junk.", "--no-junk"),
     "complement": _selection(bool, "Take the other particles of the file, or of the run.", "--complement"),
 }
 PARTICLE_FILE = {

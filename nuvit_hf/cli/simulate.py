@@ -95,6 +95,9 @@ def particles(
     pose_error: Annotated[float, Option(help="RMS error of the written poses, in degrees.")] = Defaults.pose_error,
     junk: Annotated[float, Option(help="Share of the particles that are junk.")] = Defaults.junk,
     junk_structure: Annotated[Path | None, Option(help="Another protein, for a third of the junk.")] = None,
+    ice: Annotated[float, Option(help="How much the ice differs among micrographs; 1 is much.")] = Defaults.ice,
+    align: Annotated[bool, Option("--align", help="Refine all poses against the mean map, junk's too.")] = False,
+    share: Annotated[list[float] | None, Option(help="A state's share. Repeat it for each state, in order.")] = None,
 ) -> None:
     """Simulate cryo-EM particles, and write them as a RELION project with the true volumes."""
     star = workflows.simulate_particles(
@@ -119,5 +122,8 @@ def particles(
         pose_error=pose_error,
         junk=junk,
         junk_structure=junk_structure,
+        ice=ice,
+        align=align,
+        shares=share,
     )
     echo(f"Wrote {count:,} simulated particles to {star}")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.backprojection import HalfMaps, denoise, filter_shells, half_agreement
 from nuvit_hf.cryoem.consensus import Consensus, backproject_halves, backprojection_grid, shell_weights
-from nuvit_hf.cryoem.projection import Projector, VolumeStart, nuisance_volumes
+from nuvit_hf.cryoem.projection import USUAL_ERRORS, Projector, VolumeStart, nuisance_volumes
 from nuvit_hf.cryoem.source import as_particles
 from nuvit_hf.cryoem.stream import ParticleStream, batch_size
 from nuvit_hf.io.errors import InputError
@@ -110,7 +110,7 @@ def _estimate(stream: ParticleStream, examples: Examples, config: NUViTConfig, c
     def start() -> Tensors:
         halves = torch.tensor(classes["halves"], device=stream.device).transpose(0, 1)
         basis = principal_volumes(halves, mask, shell_weights(stream, examples.rows, size), config.num_volumes)
-        nuisances = nuisance_volumes(consensus, stream.particles.width_angstrom / size)
+        nuisances = nuisance_volumes(consensus, stream.particles.width_angstrom / size, USUAL_ERRORS)
         return VolumeStart(nuisances, mask, torch.ones_like(mask), basis)._asdict()
 
     return start

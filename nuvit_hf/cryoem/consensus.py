@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from nuvit_hf.cryoem.backprojection import HalfMaps, denoise
-from nuvit_hf.cryoem.masks import automatic_mask
+from nuvit_hf.cryoem.masks import automatic_mask, mask_of_changes
 from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.models.particle_batch import ParticleBatch
 from nuvit_hf.models.particle_images import shell_power
@@ -36,10 +36,19 @@ class Consensus(NamedTuple):
 
     @classmethod
     def of(
-        cls, halves: torch.Tensor, mask: torch.Tensor | None = None, focus: torch.Tensor | None = None
+        cls,
+        halves: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        focus: torch.Tensor | None = None,
+        changes: torch.Tensor | None = None,
     ) -> "Consensus":
-        """Merge `(2, D, D, D)` half maps, with the user's masks if there are any."""
+        """Merge `(2, D, D, D)` half maps, with the user's masks if there are any.
+
+        The automatic mask takes in `(K, d, d, d)` changes too, since a rare state leaves no trace in the consensus.
+        """
         support = automatic_mask(halves)
+        if changes is not None:
+            support = support.maximum(mask_of_changes(changes, halves.shape[-1]))
         support, mask = (support, support) if mask is None else (support.maximum(mask), mask)
         return cls(denoise(halves[:, None], support)[0], support, mask, mask if focus is None else mask * focus, halves)
 

@@ -2,7 +2,9 @@
 
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from nuvit_hf.cryoem.backprojection import filter_shells
@@ -11,6 +13,7 @@ from nuvit_hf.models.transform import fourier_resize
 _COARSE_BOX = 48
 _BLUR = 0.02  # lengths are fractions of the box
 _MARGIN, _EDGE = 0.02, 0.06
+_STRONG_CHANGE = 0.2  # of its peak
 _FAINTEST = 0.015  # of the peak. A part that takes fifty separate places has a fiftieth of its density in each
 
 
@@ -27,6 +30,15 @@ def _soft_edge(distance: torch.Tensor) -> torch.Tensor:
 def sphere(size: int, device: torch.device) -> torch.Tensor:
     """Return a soft `(size,) * 3` mask that clears only the box's corners."""
     return _soft_edge((_radii(size, device) - 0.5) / _EDGE + 1)
+
+
+def blurred(volumes: torch.Tensor, deviation: float) -> torch.Tensor:
+    """Blur `(..., D, D, D)` maps by a Gaussian whose standard deviation is this fraction of the box."""
+    size = volumes.shape[-1]
+    along_axis = torch.from_numpy(ndimage.gaussian_filter1d(np.eye(size), deviation * size)).to(volumes)
+    for _ in range(3):
+        volumes = torch.tensordot(volumes, along_axis, ([volumes.ndim - 3], [0]))
+    return volumes
 
 
 def resize_mask(mask: torch.Tensor, size: int) -> torch.Tensor:
@@ -54,8 +66,22 @@ def automatic_mask(halves: torch.Tensor) -> torch.Tensor:
     if not core.any():
         return whole_ball
     occupied = ndimage.binary_fill_holes(ndimage.binary_propagation(core.numpy(), mask=occupied.numpy()))
-    distance = torch.tensor(ndimage.distance_transform_edt(~occupied) / size, dtype=torch.float32).to(halves.device)
-    return resize_mask(_soft_edge((distance - _MARGIN) / _EDGE), halves.shape[-1]) * whole_ball
+    return (
+        resize_mask(soft_mask(occupied, _MARGIN * size, _EDGE * size).to(halves.device), halves.shape[-1]) * whole_ball
+    )
+
+
+def soft_mask(occupied: NDArray[np.bool_], margin: float, edge: float) -> torch.Tensor:
+    """Widen the `(D, D, D)` occupied voxels by a margin, and then by a cosine edge. Both are in voxels."""
+    return _soft_edge((torch.tensor(ndimage.distance_transform_edt(~occupied), dtype=torch.float32) - margin) / edge)
+
+
+def mask_of_changes(changes: torch.Tensor, size: int) -> torch.Tensor:
+    """Return a soft `(size,) * 3` mask around the places where any of `(K, d, d, d)` difference maps is strong."""
+    strengths, side = changes.abs(), changes.shape[-1]
+    occupied = (strengths > _STRONG_CHANGE * strengths.amax((1, 2, 3), keepdim=True)).any(0).numpy(force=True)
+    around = soft_mask(occupied, _MARGIN * side, _EDGE * side).to(changes.device)
+    return resize_mask(around, size) * sphere(size, changes.device)
 
 
 def diameter(mask: torch.Tensor) -> float:

@@ -10,8 +10,6 @@ from nuvit_hf.models.particle_batch import ParticleBatch
 from nuvit_hf.models.particle_slicing import GPU_POINTS, Stencil, even_size, table_rows, to_table
 from nuvit_hf.models.particle_volumes import CONTRAST_DEVIATION, FourierVolumes
 
-_TURN_DEVIATION = math.radians(2)
-_SHIFT_DEVIATION_ANGSTROM = 1.5
 _CPU_POINTS = 2**16
 _VOLUMES_AT_ONCE = 4  # transforming more at once takes several times the memory, and longer
 _OVERSAMPLING = 1.7  # of the mask's diameter, which is itself generous
@@ -22,26 +20,34 @@ def grid_size_for(mask: torch.Tensor, box_size: int) -> int:
     return even_size(box_size * max(1.0, _OVERSAMPLING * diameter(mask)))
 
 
-def nuisance_volumes(consensus: torch.Tensor, pixel_size_angstrom: float) -> torch.Tensor:
+class PoseErrors(NamedTuple):
+    """The standard deviations of the poses' errors: about each axis, and along each."""
+
+    turn_degrees: float
+    shift_angstrom: float
+
+
+USUAL_ERRORS = PoseErrors(2.0, 1.5)
+
+
+def derivatives(volume: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return how a `(D, D, D)` map changes per radian about each axis, and per voxel along each: `(3, D, D, D)`."""
+    size, device, shapes = len(volume), volume.device, [(-1, 1, 1), (1, -1, 1), (1, 1, -1)]
+    frequency = 2j * math.pi * torch.fft.fftfreq(size, device=device)
+    offsets = [(torch.arange(size, device=device) - size // 2).view(shape) for shape in shapes]
+    slopes = [torch.fft.ifftn(torch.fft.fftn(volume) * frequency.view(shape)).real for shape in shapes]
+    turns = [offsets[a] * slopes[b] - offsets[b] * slopes[a] for a, b in ((0, 1), (1, 2), (2, 0))]
+    return torch.stack(turns), torch.stack(slopes)
+
+
+def nuisance_volumes(consensus: torch.Tensor, pixel_size_angstrom: float, errors: PoseErrors) -> torch.Tensor:
     """Return `(7, D, D, D)`: how the consensus changes under a typical error of contrast, of turn and of shift.
 
     A model that could not explain those errors this way would mistake them for states of the molecule.
     """
-    size, device = len(consensus), consensus.device
-    frequency, offset = (
-        2j * math.pi * torch.fft.fftfreq(size, device=device),
-        torch.arange(size, device=device) - size // 2,
-    )
-    shapes = [(-1, 1, 1), (1, -1, 1), (1, 1, -1)]
-    slopes = [torch.fft.ifftn(torch.fft.fftn(consensus) * frequency.view(shape)).real for shape in shapes]
-    turns = [
-        offset.view(shapes[a]) * slopes[b] - offset.view(shapes[b]) * slopes[a] for a, b in ((0, 1), (1, 2), (2, 0))
-    ]
-    return torch.stack(
-        [CONTRAST_DEVIATION * consensus]
-        + [_TURN_DEVIATION * turn for turn in turns]
-        + [_SHIFT_DEVIATION_ANGSTROM / pixel_size_angstrom * slope for slope in slopes]
-    )
+    turns, slopes = derivatives(consensus)
+    turn, shift = math.radians(errors.turn_degrees), errors.shift_angstrom / pixel_size_angstrom
+    return torch.cat([CONTRAST_DEVIATION * consensus[None], turn * turns, shift * slopes])
 
 
 class VolumeStart(NamedTuple):

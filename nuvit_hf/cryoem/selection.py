@@ -6,7 +6,7 @@ from typing import Unpack
 
 import numpy as np
 
-from nuvit_hf.cryoem.reconstruction.saved import analysis_file, run_particles
+from nuvit_hf.cryoem.reconstruction.saved import JUNK, analysis_file, junk_probabilities, run_particles
 from nuvit_hf.io import InputError, Particles, read_particles
 from nuvit_hf.io.errors import first_line
 from nuvit_hf.io.indices import Indices, read_indices
@@ -21,6 +21,7 @@ class Selection(ParticleFiles, total=False):
     run: str | Path | None
     clusters: Sequence[int] | None
     max_outlier_score: float | None
+    no_junk: bool | None
     complement: bool | None
 
 
@@ -28,7 +29,8 @@ def is_narrowed(selection: Selection) -> bool:
     """Tell whether there is a condition, other than being a run's particle."""
     clusters = selection.get("clusters")
     has_clusters = clusters is not None and len(clusters) > 0
-    return has_clusters or selection.get("indices") is not None or selection.get("max_outlier_score") is not None
+    is_cleaned = bool(selection.get("no_junk")) or selection.get("max_outlier_score") is not None
+    return has_clusters or is_cleaned or selection.get("indices") is not None
 
 
 def choose_particles(
@@ -38,6 +40,7 @@ def choose_particles(
     run: str | Path | None = None,
     clusters: Sequence[int] | None = None,
     max_outlier_score: float | None = None,
+    no_junk: bool | None = False,
     complement: bool | None = False,
     **files: Unpack[ParticleFiles],
 ) -> Particles:
@@ -49,6 +52,7 @@ def choose_particles(
             by `complement`.
         clusters: Numbers of the run's clusters, from 1.
         max_outlier_score: The highest of the run's outlier scores to keep, in robust standard deviations.
+        no_junk: Leave out what the run found to be junk.
         complement: Return the other particles instead.
         files: The options of `io.read_particles`.
     """
@@ -57,8 +61,10 @@ def choose_particles(
         run = Path(run).expanduser()
         found = run_particles(run, particles, **files)
         keep = _by_analysis(run, len(found), clusters, max_outlier_score)
-    elif len(clusters) or max_outlier_score is not None:
-        raise InputError("--cluster and --max-outlier-score come from a run's analysis. Add --run with its folder.")
+        if no_junk:
+            keep &= junk_probabilities(run) <= JUNK
+    elif len(clusters) or max_outlier_score is not None or no_junk:
+        raise InputError("--cluster, --no-junk and --max-outlier-score come from a run. Add --run with its folder.")
     else:
         found = read_particles(particles, **files)
         keep = np.ones(len(found), bool)

@@ -53,15 +53,16 @@ def unaliased(images: torch.Tensor, sampling: Sampling, steps: int = _STEPS) -> 
     """
     scale = torch.view_as_real(images).abs().amax().clamp(min=1e-37)
     images = images / scale
-    blurred = _blurred(images, *sampling.central_lines(_MAP_LINES), softness=1)
+    rows, columns = sampling.central_lines(_MAP_LINES)
+    blurred = _blurred(images, rows, columns, softness=1)
     brightness = torch.linalg.vecdot(blurred, blurred, dim=0).real.sqrt().clamp(min=1e-12)
     expected = (brightness / brightness.max() + _DIMMEST).sqrt()
     maps, alias = blurred * (expected / brightness), sampling.aliasing(images.device)
     conjugates = maps.conj().resolve_conj()
     # Dividing by the local density of the samples lets the sparse outer k-space converge as fast as the centre.
     cells = torch.from_numpy(np.fft.ifftshift(sampling.cells)).to(images.device, images.dtype)
-    nearby = (range(-(reach := max(1, side // _DENSITY_CELLS)), reach + 1) for side in cells.shape)
-    evening = 1 / (_blurred(cells[None], *nearby)[0].real.clamp(min=0) + _SPARSEST)
+    rows, columns = (range(-(reach := max(1, side // _DENSITY_CELLS)), reach + 1) for side in cells.shape)
+    evening = 1 / (_blurred(cells[None], rows, columns)[0].real.clamp(min=0) + _SPARSEST)
     residual, aliased_solution = (conjugates * images).sum(0), torch.zeros_like(images)
     direction, solution, before = torch.zeros_like(residual), torch.zeros_like(residual), torch.ones_like(scale)
     for _ in range(steps):

@@ -19,10 +19,11 @@ from nuvit_hf.cryoem.analysis.results import (
     write_tables,
 )
 from nuvit_hf.cryoem.reconstruction.embedding import load_reconstruction
-from nuvit_hf.cryoem.reconstruction.outliers import OUTLIER_SCORE
 from nuvit_hf.cryoem.reconstruction.recipe import CLUSTERS, FRAMES, analysis_needs
 from nuvit_hf.cryoem.reconstruction.saved import (
     ANALYSIS_RECORD,
+    JUNK,
+    OUTLIER_SCORE,
     REPORT,
     ParticleResults,
     analysis_folders,
@@ -48,23 +49,26 @@ def analyze(
     run: str | Path,
     out: str | Path | None = None,
     *,
-    clusters: int = CLUSTERS,
+    clusters: int | None = None,
     frames: int = FRAMES,
     through: Sequence[int] = (),
     flip: bool = False,
     b_factor: float = 0.0,
     box_size: int | None = None,
+    force: bool = False,
     device: Device | None = None,
 ) -> dict[str, Any]:
     """Analyse a run of `reconstruct`, from its folder alone, into the new folder `out`.
 
     Args:
         out: By default the first of the run's `analysis`, `analysis_2`, ... that is free.
+        clusters: How many k-means clusters to make. By default, those of the states that the run found.
         frames: The number of maps in each trajectory.
-        through: The clusters, from 1, that the trajectory "clusters" visits. By default, all that are not junk.
+        through: The clusters, from 1, that the trajectory "clusters" visits. By default, all.
         flip, b_factor: Mirror the maps, and multiply their spectra by exp(-B s² / 4), with B in Å².
         box_size: Fourier-crop the maps to this even box. By default trajectories take the box of the changes, and
             the other maps that of the consensus.
+        force: Show the latents even if the run found no variability.
         device: Where the maps are made, as for `reconstruct`.
     Returns:
         What `analysis.json` records, among it "cluster_sizes" and "outliers"; and "folder", where that is.
@@ -77,22 +81,25 @@ def analyze(
     _, state_maps, _, width = load_reconstruction(run, device)
     particles, full_box = ParticleResults.load(run), len(state_maps.consensus_support)
     maps = StyledMaps(state_maps, width, full_box if box_size is None else box_size, flip, b_factor)
-    _check_options(maps, full_box, clusters, frames, through)
+    states, counts = particles.table["state"].to_numpy(), [x["clusters"] for x in record["results"].get("states", [])]
+    if clusters is not None or not counts:
+        states, counts = states.clip(max=1), [CLUSTERS if clusters is None else clusters]
+    is_shown = force or record["results"]["variability_found"]
+    _check_options(maps, full_box, min(sum(counts), MAX_CLUSTERS) if clusters is None else clusters, frames, through)
     frame_box = box_size or len(state_maps.change_support)
-    series = (clusters, frames) if record["results"]["variability_found"] else (0, 0)
+    series = (sum(counts), frames) if is_shown else (0, 0)
     needs = analysis_needs(len(particles.table), full_box, maps.box_size, frame_box, *series)
     logger.info("Analysing %s particles, with %s", f"{len(particles.table):,}", needs)
     needs.require(out, device, "Give fewer --clusters or --frames or a smaller --box-size, or use a larger machine.")
-    good = particles.table["outlier_score"].to_numpy() <= OUTLIER_SCORE
-    space = None
-    if record["results"]["variability_found"]:
-        space = LatentSpace.of(particles.latents, good, clusters, frames, through)
+    good = particles.table["junk_probability"].to_numpy() <= JUNK
+    space = LatentSpace.of(particles.latents, good, states, counts, frames, through) if is_shown else None
     table = with_coordinates(particles.table, space)
     analysis = {
         "run": run.resolve().name,
         **{name: record[name] for name in ("particle_file", "results")},
         "particles": len(table),
-        "outliers": int((~good).sum()),
+        "outliers": int((table["outlier_score"] > OUTLIER_SCORE).sum()),
+        "untested": is_shown and not record["results"]["variability_found"],
         "cluster_sizes": np.bincount(table["cluster"])[1:].tolist(),
         "through": list(through),
         "hand_flipped": flip,

@@ -12,6 +12,7 @@ import numpy as np
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import SCRATCH_PREFIX, free_disk, refuse_existing
+from nuvit_hf.simulate.particles.alignment import aligned
 from nuvit_hf.simulate.particles.presets import prepare_specimen
 from nuvit_hf.simulate.particles.project import STAR_NAME, RelionProject
 from nuvit_hf.simulate.particles.settings import ParticleSettings, Preset
@@ -21,6 +22,7 @@ from nuvit_hf.simulate.particles.table import Junk, draw_table
 from nuvit_hf.simulate.particles.writing import (
     PROGRESS_NAME,
     finished_batches,
+    mean_volume,
     save_progress,
     write_pixels,
     write_star,
@@ -82,7 +84,9 @@ def simulate_particles(
     for done in write_pixels(project, specimen, table, settings, survey.scale, finished):
         save_progress(scratch, request, done)
 
-    write_star(project, table)
+    if settings.align:
+        table = aligned(project, table, mean_volume(project, table))
+    write_star(project, table, with_micrographs=settings.ice > 0)
     write_truth(scratch / "truth" / "particles.npz", specimen, table)
     write_true_map(project, "mask.mrc", survey.mask)
     record = {

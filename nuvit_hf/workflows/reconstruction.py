@@ -17,6 +17,7 @@ from nuvit_hf.cryoem.reconstruction.fitting import (
     fit_reconstruction,
 )
 from nuvit_hf.cryoem.reconstruction.recipe import (
+    EXTRA_ROUNDS,
     ReconstructionRecipe,
     reconstruction_defaults,
     reconstruction_needs,
@@ -125,7 +126,7 @@ def _split(found: Particles, recipe: ReconstructionRecipe) -> tuple[Rows, Rows]:
     held = held_out(found.independent_units, None, recipe.data.validation_fraction, recipe.seed)
     if held.sum() < _MIN_HELD_OUT:
         raise InputError(
-            f"Only {held.sum()} particles of {found.path} can be held out, but the test needs {_MIN_HELD_OUT}. "
+            f"Only {held.sum()} particles of {found.path} can be held out, but training needs {_MIN_HELD_OUT}. "
             "Raise data.validation_fraction, or give more particles or filaments."
         )
     return np.flatnonzero(~held), np.flatnonzero(held)
@@ -138,7 +139,8 @@ def _resolve(
     looks_mixed = given.data.check_poses and on_main(lambda: _check_poses(stream, size))
     many_species = looks_mixed if given.data.many_species is None else given.data.many_species
     pixel_size = stream.particles.width_angstrom / size
-    recipe = given.over(reconstruction_defaults(size, pixel_size, count, stream.device, given.model, many_species))
+    defaults = reconstruction_defaults(size, pixel_size, count, stream.device, given.model, many_species)
+    recipe = given.over(defaults | {"extra_rounds": 0 if "training.epochs" in given.said() else EXTRA_ROUNDS})
     given.refuse_ignored(config := recipe.config(origin), origin)
     if config.image_size > size or config.image_size % 2:
         raise InputError(f"model.image_size is {config.image_size}, but must be even and at most the box, {size}.")

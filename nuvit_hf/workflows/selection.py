@@ -20,7 +20,9 @@ def select(particles: str | Path, out: str | Path, **selection: Unpack[Selection
     """
     out = Path(out).expanduser()
     if selection.get("run") is None and not is_narrowed(selection):
-        raise InputError("Nothing says which particles to keep. Give --indices FILE, or --run RUN with --cluster N.")
+        raise InputError(
+            "Nothing says which particles to keep. Give --indices FILE, or --run RUN with --cluster N or --no-junk."
+        )
     refuse_existing(out)
     chosen = choose_particles(particles, **selection)
     written = write_subset(chosen, out)

@@ -81,16 +81,18 @@ def test_every_kind_of_junk_scores_high_and_the_gallery_shows_the_worst(run):
     assert pd.read_csv(run.analysis / "plots/worst_particles.csv")["index"].tolist() == [
         *KEPT[np.argsort(-scores)[:24]]
     ]
-    assert f"{(scores > 3).sum()} of 1,400 particles" in run.printed and "Training " in run.printed
+    is_junk = run.table.junk_probability > 0.5
+    assert is_junk[KEPT < 100].mean() > 0.8 and is_junk[KEPT >= 100].mean() < 0.005
+    assert f"{is_junk.sum()} of 1,400 particles" in run.printed and "There are 3 discrete states" in run.printed
 
 
 def test_each_cluster_has_its_count_and_the_true_map_of_its_particles(run, truth):
     clusters, table = np.load(run.analysis / "clusters.npy"), pd.read_csv(run.analysis / "plots/clusters.csv")
     assert np.load(run.out / "indices.npy").tolist() == run.table["index"].tolist() == KEPT.tolist()
-    assert table.particles.tolist() == [(clusters == number).sum() for number in range(1, 11)]
+    assert table.particles.tolist() == [(clusters == number).sum() for number in (1, 2, 3)]
     classes = starfile.read(run.star)["particles"].rlnClassNumber.to_numpy()[KEPT] - 1
     found = set()
-    for number in table.cluster[table.outliers < 0.1 * table.particles]:
+    for number in table.cluster:
         density = mrcfile.read(run.analysis / f"clusters/cluster_{number:03d}.mrc")
         state = np.argmin([np.linalg.norm(density - truth(state)) for state in range(3)])
         assert state == np.bincount(classes[clusters == number]).argmax()
@@ -100,7 +102,7 @@ def test_each_cluster_has_its_count_and_the_true_map_of_its_particles(run, truth
 
 def test_the_variance_and_the_frames_are_those_of_the_models_maps_of_real_particles(run):
     latents, frames = np.load(run.out / "z.npy"), pd.read_csv(run.analysis / "plots/trajectories.csv")
-    variance = decoded(run, latents[run.table.outlier_score <= 3]).var(0, ddof=1)
+    variance = decoded(run, latents[run.table.cluster > 0]).var(0, ddof=1)
     np.testing.assert_allclose(mrcfile.read(run.analysis / "variance.mrc"), variance, atol=1e-3 * variance.max())
     assert frames.groupby("trajectory").size().to_dict() == {"clusters": 12, "pc1": 12, "pc2": 12}
     for name, rows in frames.groupby("trajectory"):
@@ -278,6 +280,8 @@ def test_a_rigid_molecules_report_offers_only_junk_and_works_without_webgl(rigid
     )
     page = open_report(rigid.out / "report.html")
     text = page.inner_text("body")
-    assert "No variability was found" in text and "too short to tell" in text and "Trajectories" not in text
+    assert (
+        "No variability was found" in text and "epochs" not in text.split("Explore")[0] and "Trajectories" not in text
+    )
     assert page.locator("#view option").all_inner_texts() == ["Junk"]
     assert page.locator("#plot .point").count() == 250 and page.locator("#projections canvas").count() == 3

@@ -11,7 +11,7 @@ from nuvit_hf.cryoem.backprojection import HalfMaps
 from nuvit_hf.cryoem.calibration import noise_power
 from nuvit_hf.cryoem.consensus import backproject_halves
 from nuvit_hf.cryoem.masks import automatic_mask
-from nuvit_hf.cryoem.projection import Projector, nuisance_volumes
+from nuvit_hf.cryoem.projection import USUAL_ERRORS, Projector, nuisance_volumes
 from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io import read_particles
 from nuvit_hf.metrics.fsc import fsc, fsc_auc, last_shell_above
@@ -156,7 +156,7 @@ def test_the_automatic_mask_holds_a_faint_arm_and_little_solvent(truth):
 def test_nuisances_span_a_small_turn_and_shift(truth):
     volume, points = torch.tensor(truth(0)), half_disc(24, CPU)
     turns, nudge = rotations(5), torch.tensor(Rotation.from_rotvec([0.02, -0.03, 0.01]).as_matrix()).float()
-    projector, ones = Projector(nuisance_volumes(volume, 8.0), 96), torch.ones(5, len(points))
+    projector, ones = Projector(nuisance_volumes(volume, 8.0, USUAL_ERRORS), 96), torch.ones(5, len(points))
     slices = projector(ParticleBatch(None, ones, turns))
     moved = torch.complex(*projector(ParticleBatch(None, ones, turns @ nudge))[..., 0].unbind(2))
     moved = torch.view_as_real(1.1 * moved * torch.exp(2j * torch.pi * (points @ torch.tensor([0.1, -0.05])) / 24))

@@ -36,6 +36,7 @@ def run(project, tmp_path_factory):
 
 def test_states_are_found_and_unseen_particles_get_their_true_maps(run, project, truth, tmp_path):
     out, _, results = run
+    assert results["latent_axes"] == 2 and [x["clusters"] for x in results["states"]] == [1, 1, 1]
     assert results["variability_found"] and not results["light_on_dark"]
     unseen = project(states=3, count=200, seed=1)
     scores = evaluate(out, unseen, true_volumes=unseen.parent / "truth")
@@ -171,7 +172,14 @@ def test_two_processes_give_the_latents_maps_and_verdict_that_one_does(run, laun
     assert json.loads((tmp_path / "run" / "run.json").read_text())["hardware"].startswith("2 × ")
     np.testing.assert_allclose(np.load(tmp_path / "run" / "z.npy"), np.load(run[0] / "z.npy"), atol=0.01)
     results = json.loads((tmp_path / "run" / "run.json").read_text())["results"]
-    assert results == {name: pytest.approx(x, rel=0.01) if isinstance(x, float) else x for name, x in run[2].items()}
+    assert [x["population"] for x in results.pop("states")] == pytest.approx(
+        [x["population"] for x in run[2]["states"]], abs=1e-3
+    )
+    assert results == {
+        name: pytest.approx(x, rel=0.01) if isinstance(x, float) else x
+        for name, x in run[2].items()
+        if name != "states"
+    }
     z = np.load(run[0] / "z.npy")[:3]
     shared, alone = (volumes(x, z, tmp_path / name) for x, name in [(tmp_path / "run", "shared"), (run[0], "alone")])
     np.testing.assert_allclose(*([mrcfile.read(path) for path in paths] for paths in (shared, alone)), atol=1e-3)

@@ -69,7 +69,7 @@ def command(*arguments):
 
 
 def test_a_finished_run_takes_a_copy_of_its_stack_but_not_a_changed_one(copied):
-    assert reconstruct(copied, copied / "run", TINY)["held_out_particles"] == 30
+    assert reconstruct(copied, copied / "run", TINY)["tested_particles"] > 290
     change_one_pixel(copied)
     with pytest.raises(InputError, match=r"different run: image 218 .*stack.mrcs has changed"):
         reconstruct(copied, copied / "run", TINY)

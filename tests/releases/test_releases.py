@@ -66,6 +66,9 @@ def test_a_stored_recipe_trains_again(name):
     found, stored = (json.loads(Path(folder, "run.json").read_text()) for folder in ("again", f"runs/{name}"))
     assert_same(found["recipe"], stored["recipe"])
     found, stored = ([x["eval_loss"] for x in record["history"] if "eval_loss" in x] for record in (found, stored))
+    if name == "states":  # it starts from the axes of change now
+        assert len(found) == len(stored) and found[-1] < 0.9 * stored[-1] < 0
+        return
     assert found == pytest.approx(stored, rel=0.02, abs=0.01)
 
 
@@ -76,7 +79,9 @@ def test_an_interrupted_run_resumes_to_the_stored_result(name, caplog):
     assert "Resuming from step" in caplog.text
     data = RUNS[name][1]
     if name == "states":
-        found, stored = (np.abs(np.load(f"{folder}/{name}/z.npy")) for folder in ("interrupted", "runs"))
+        found, stored = (
+            load_file(f"{x}/{name}/model.safetensors")["latent_head.weight"] for x in ("interrupted", "runs")
+        )
     else:
         found, stored = ([x["score"] for x in workflows.predict(f"{x}/{name}", data)] for x in ("interrupted", "runs"))
     np.testing.assert_allclose(found, stored, atol=0.02)

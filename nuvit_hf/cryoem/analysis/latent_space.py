@@ -31,7 +31,7 @@ class LatentSpace(NamedTuple):
     Attributes:
         pca, explained: `(N, L)` principal components, and their `(L,)` shares of the variance.
         umap: `(N, 2)`.
-        clusters, centres: `(N,)` numbers from 1, and the `(K,)` positions of the clusters' central particles.
+        clusters, centres: `(N,)` numbers from 1, or 0 for junk, and the `(K,)` positions of central particles.
         trajectories: By name, the positions of the particles at each frame.
     """
 
@@ -44,21 +44,30 @@ class LatentSpace(NamedTuple):
 
     @classmethod
     def of(
-        cls, latents: Latents, good: NDArray[np.bool_], clusters: int, frames: int, through: Sequence[int] = ()
+        cls,
+        latents: Latents,
+        good: NDArray[np.bool_],
+        states: Positions,
+        counts: Sequence[int],
+        frames: int,
+        through: Sequence[int] = (),
     ) -> "LatentSpace":
         """Analyse the latents. Only the `good` ones, an `(N,)` mask, set the axes and carry the trajectories.
 
         Args:
-            through: The clusters that the trajectory "clusters" visits. By default, all that are mostly good.
+            states, counts: The `(N,)` states, from 1, or 0 for junk; and how many clusters each state gets.
+            through: The clusters that the trajectory "clusters" visits. By default, all.
         """
         axes = PCA().fit(latents[good].astype(np.float64))
-        pca = axes.transform(latents).astype(np.float32)
-        labels, centres, clean = cluster(pca, good, clusters)
+        pca, labels, centres = axes.transform(latents).astype(np.float32), np.zeros_like(states), np.zeros(0, np.int64)
+        for state, count in enumerate(counts, 1):
+            if len(members := np.flatnonzero(states == state)):
+                own, central = cluster(pca[members], count)
+                labels[members], centres = own + len(centres), np.append(centres, members[central])
         if max(through, default=0) > len(centres):
             raise InputError(f"--through {max(through)}: the latents make only {len(centres)} clusters. Choose one.")
-        numbers = through or range(1, clean + 1)
-        kept = np.flatnonzero(np.where(labels <= clean, good, np.isin(labels, through)))
-        paths = Paths(pca[kept])
+        numbers, kept = through or range(1, len(centres) + 1), np.flatnonzero(good)
+        paths = Paths(pca[kept], labels[kept])
         stops = {f"pc{axis + 1}": paths.ends(axis) for axis in range(min(2, pca.shape[1]))}
         if len(numbers) > 1:
             stops = {"clusters": pca[centres[np.subtract(numbers, 1)]]} | stops
@@ -70,22 +79,17 @@ def _sample(latents: Latents, count: int) -> Latents:
     return latents[np.random.default_rng(0).permutation(len(latents))[:count]]
 
 
-def cluster(latents: Latents, good: NDArray[np.bool_], count: int) -> tuple[NDArray[np.int64], Positions, int]:
-    """Split `(N, L)` latents by k-means into at most `count` clusters.
-
-    Those that are mostly `good` come first, in an order in which neighbours follow each other.
+def cluster(latents: Latents, count: int) -> tuple[NDArray[np.int64], Positions]:
+    """Split `(N, L)` latents by k-means into at most `count` clusters. Neighbours get consecutive numbers.
 
     Returns:
-        Each latent's `(N,)` cluster, from 1; the position of the latent nearest to each cluster's centre; and the
-        number of clusters that are mostly good, at least 1.
+        Each latent's `(N,)` cluster, from 1, and the position of the latent nearest to each cluster's centre.
     """
     sample = _sample(latents, _CLUSTERED)
     means = KMeans(min(count, len(np.unique(sample, axis=0))), n_init=4, random_state=0).fit(sample).cluster_centers_
     used, labels = np.unique(pairwise_distances_argmin(latents, means), return_inverse=True)
-    means, shares = means[used], np.bincount(labels, good) / np.bincount(labels)
-    clean = shares >= min(0.5, shares.max())
-    order = np.append(np.flatnonzero(clean)[_short_tour(means[clean])], np.flatnonzero(~clean))
-    return order.argsort()[labels] + 1, pairwise_distances_argmin(means[order], latents), int(clean.sum())
+    order = _short_tour(means := means[used])
+    return order.argsort()[labels] + 1, pairwise_distances_argmin(means[order], latents)
 
 
 def _short_tour(points: Latents) -> Positions:
@@ -100,10 +104,11 @@ def _short_tour(points: Latents) -> Positions:
 
 
 class Paths:
-    """Routes through the populated part of `(N, L)` latents."""
+    """Routes through the populated part of `(N, L)` latents, in which each of their `(N,)` clusters has a place."""
 
-    def __init__(self, latents: Latents) -> None:
-        self.latents, sample = latents, _sample(latents, _NODES)
+    def __init__(self, latents: Latents, clusters: Positions) -> None:
+        each = [_sample(latents[clusters == number], _SMOOTHING) for number in np.unique(clusters)]
+        self.latents, sample = latents, np.vstack([_sample(latents, _NODES), *each])
         # Each node is the median of its neighbours, which draws it from the noise towards the ridge of the cloud.
         index = NearestNeighbors(n_neighbors=min(_SMOOTHING, len(sample) // 10 + 1)).fit(sample)
         self.nodes = np.unique(np.median(sample[index.kneighbors(sample)[1]], 1), axis=0)

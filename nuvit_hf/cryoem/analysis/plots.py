@@ -1,6 +1,6 @@
 """An analysis's plots, each with the table that it shows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,16 +15,16 @@ from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.analysis.findings import LABELS, Analysis, StateResults
 from nuvit_hf.cryoem.figures import show_fsc, show_projections
-from nuvit_hf.cryoem.reconstruction.outliers import OUTLIER_SCORE
-from nuvit_hf.cryoem.reconstruction.saved import ParticleResults
+from nuvit_hf.cryoem.reconstruction.saved import JUNK, ParticleResults
 from nuvit_hf.io.tables import write_csv
 from nuvit_hf.report.page import plot_style
 from nuvit_hf.report.plots import training_curves
 from nuvit_hf.train.rows import sample_rows
 
 PALETTE = [to_hex(matplotlib.colormaps["tab20"](x)) for x in (*range(0, 20, 2), *range(1, 20, 2))]
+JUNK_COLOUR = "#c8c8c8"
 MOST_NUMBERED = 40  # the numbers of more clusters would hide the particles
-_DRAWN, _COLUMNS, _MOST_MAPS = 20_000, 12, 24
+_DRAWN, _COLUMNS, _MOST_MAPS, _MOST_NAMED = 20_000, 12, 24, 6
 _SVG: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "nuvit"}  # editable text, and the same file each time
 
 
@@ -44,6 +44,8 @@ def analysis_plots(record: Mapping[str, Any], findings: Analysis) -> dict[str, P
         "consensus": _consensus(findings, np.array(record["consensus_fsc"])),
         "training": _training(record["history"]),
     }
+    if "micrograph" in findings.particles.table:
+        plots["micrographs"] = _micrographs(findings.particles.table)
     if states := findings.states:
         plots |= {
             "pca": _pca(findings.particles.table, states),
@@ -68,7 +70,8 @@ def save_plots(plots: Mapping[str, Plot], folder: Path) -> None:
 
 
 def _colours(clusters: pd.Series) -> NDArray[Any]:
-    return matplotlib.colors.to_rgba_array(PALETTE)[(clusters.to_numpy() - 1) % len(PALETTE)]
+    places = np.where(clusters > 0, (clusters - 1) % len(PALETTE), -1)
+    return matplotlib.colors.to_rgba_array([*PALETTE, JUNK_COLOUR])[places]
 
 
 def _scatter(axes: Axes, table: pd.DataFrame, x: str, y: str) -> None:
@@ -87,8 +90,23 @@ def _latent_panel(axes: Axes, table: pd.DataFrame, states: StateResults, x: str,
         axes.annotate(str(number), point, ha="center", va="center", fontsize=8, bbox=circle)
 
 
+def _histogram(axes: Axes, table: pd.DataFrame, x: str, clusters: pd.Series, name: Callable[[int], str]) -> None:
+    """Draw a column's counts on a log scale, on which a rare state shows, with an outline for each cluster."""
+    edges = np.histogram_bin_edges(table[x].clip(*np.quantile(table[x], [0.0005, 0.9995])), 70)
+    for number, values in table[x].groupby(clusters):
+        colour = _colours(pd.Series([number]))[0]
+        axes.stairs(np.histogram(values, edges)[0], edges, fill=True, color=colour, alpha=0.7, label=name(number))
+    axes.set(xlabel=LABELS[x], ylabel="Particles", yscale="log", ylim=(0.5, None))
+    axes.yaxis.set(major_formatter="{x:,.0f}", minor_formatter=NullFormatter())
+    if clusters.nunique() <= _MOST_NAMED:
+        axes.legend(frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
+
+
 def _pca(table: pd.DataFrame, states: StateResults) -> Plot:
-    others = [name for name in ("pc2", "pc3") if name in table] or ["outlier_score"]
+    if not (others := [name for name in ("pc2", "pc3") if name in table]):
+        figure = Figure(figsize=(6, 3.2))
+        _histogram(figure.subplots(), table[table["cluster"] > 0], "pc1", table["cluster"], "Cluster {}".format)
+        return Plot(figure, table[["index", "cluster", "pc1"]])
     figure = Figure(figsize=(4.5 * len(others), 4))
     for axes, other in zip(figure.subplots(1, len(others), squeeze=False)[0], others, strict=True):
         _latent_panel(axes, table, states, "pc1", other)
@@ -165,14 +183,22 @@ def _variance(variance: NDArray[np.float32]) -> Plot:
 
 
 def _outlier_scores(table: pd.DataFrame) -> Plot:
-    figure, scores = Figure(figsize=(9, 3.2)), table["outlier_score"]
+    figure, is_kept = Figure(figsize=(9, 3.2)), (table["junk_probability"] <= JUNK).astype(int)
     histogram, parts = figure.subplots(1, 2)
-    histogram.stairs(*np.histogram(scores, 80), fill=True)
-    histogram.axvline(OUTLIER_SCORE, color="C3", linestyle=":")
-    histogram.set(xlabel=LABELS["outlier_score"], ylabel="Particles", yscale="log", ylim=(0.5, None))
-    histogram.yaxis.set(major_formatter="{x:,.0f}", minor_formatter=NullFormatter())
-    _scatter(parts, table.assign(cluster=np.where(scores > OUTLIER_SCORE, 4, 1)), "match", "residual")
-    return Plot(figure, table[["index", "match", "residual", "outlier_score"]])
+    _histogram(histogram, table, "match", is_kept, ("Junk", "Kept").__getitem__)
+    _scatter(parts, table.assign(cluster=is_kept), "match", "residual")
+    return Plot(figure, table[["index", "match", "residual", "outlier_score", "junk_probability"]])
+
+
+def _micrographs(table: pd.DataFrame) -> Plot:
+    columns = ["micrograph_scale", "micrograph_b_factor", "micrograph_noise", "junk_probability"]
+    grouped = table.groupby("micrograph", observed=True, sort=False)
+    means, figure = grouped[columns].mean().assign(particles=grouped.size()).reset_index(), Figure(figsize=(9, 2.4))
+    titles = ("Scale", "B-factor (Å²)", "Noise level", "Share of junk")
+    for axes, column, title in zip(figure.subplots(1, 4), columns, titles, strict=True):
+        axes.plot(means.index + 1, means[column], ".", markersize=np.clip(600 / len(means), 1, 6), rasterized=True)
+        axes.set(xlabel="Micrograph", title=title)
+    return Plot(figure, means)
 
 
 def _worst_particles(particles: ParticleResults) -> Plot:

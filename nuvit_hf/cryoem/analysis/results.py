@@ -13,7 +13,7 @@ from nuvit_hf.cryoem.analysis.chimerax import chimerax_script
 from nuvit_hf.cryoem.analysis.findings import Analysis, StateResults
 from nuvit_hf.cryoem.analysis.latent_space import LatentSpace
 from nuvit_hf.cryoem.analysis.maps import StyledMaps, contour_level, write_numbered
-from nuvit_hf.cryoem.reconstruction.saved import INDICES, ParticleResults
+from nuvit_hf.cryoem.reconstruction.saved import INDICES, JUNK_FILE, OUTLIER_SCORE, ParticleResults
 from nuvit_hf.io.maps import read_map, write_map
 from nuvit_hf.io.tables import write_csv
 from nuvit_hf.train.rows import sample_rows
@@ -27,13 +27,14 @@ def _numbered(stem: str, values: NDArray[np.float32]) -> dict[str, NDArray[np.fl
 
 def with_coordinates(table: pd.DataFrame, space: LatentSpace | None) -> pd.DataFrame:
     if space is None:
-        return table.assign(cluster=1)
+        return table.assign(cluster=table["state"].clip(upper=1))
     return table.assign(cluster=space.clusters, **_numbered("pc", space.pca), **_numbered("umap", space.umap))
 
 
 def write_tables(folder: Path, table: pd.DataFrame, space: LatentSpace | None) -> None:
     write_csv(folder / "particles.csv", table)
-    for name, column in {INDICES: "index", "clusters.npy": "cluster", "outlier_scores.npy": "outlier_score"}.items():
+    arrays = {INDICES: "index", "clusters.npy": "cluster", "outlier_scores.npy": "outlier_score"}
+    for name, column in (arrays | {JUNK_FILE: "junk_probability"}).items():
         np.save(folder / name, table[column])
     if space:
         np.save(folder / "pca.npy", space.pca)
@@ -63,7 +64,7 @@ def write_maps(
             place, small = f"trajectories/{name}", replace(maps, box_size=min(frame_box, maps.box_size))
             views[place] = _write_series(folder / place, "frame", 0, latents[positions], small)
         script = chimerax_script(level, contour_level(variance), list(views))
-        states = StateResults(space, *_state_tables(particles, good, space), views, variance.numpy(force=True))
+        states = StateResults(space, *_state_tables(particles, space), views, variance.numpy(force=True))
     (folder / "view.cxc").write_text(script)
     outline = maps.place(torch.tensor(read_map(mask).density)).numpy(force=True)
     return Analysis(
@@ -89,16 +90,15 @@ def _write_series(
     return views
 
 
-def _state_tables(
-    particles: ParticleResults, good: NDArray[np.bool_], space: LatentSpace
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _state_tables(particles: ParticleResults, space: LatentSpace) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return a row for each cluster and one for each frame, with the particle whose latent gives its map."""
 
     def described(positions: NDArray[np.int64]) -> pd.DataFrame:
-        rows = particles.table.iloc[positions].filter(regex=r"^(cluster|index|pc\d+|umap\d)$")
+        rows = particles.table.iloc[positions].filter(regex=r"^(cluster|state|index|pc\d+|umap\d)$")
         return rows.assign(**_numbered("z", particles.latents[positions])).reset_index(drop=True)
 
-    sizes, outliers = (np.bincount(space.clusters, weights)[1:].astype(int) for weights in (None, ~good))
+    is_outlier = particles.table["outlier_score"] > OUTLIER_SCORE
+    sizes, outliers = (np.bincount(space.clusters, weights)[1:].astype(int) for weights in (None, is_outlier))
     clusters = described(space.centres).assign(cluster=np.arange(len(sizes)) + 1, particles=sizes, outliers=outliers)
     first = ["cluster", "particles", "outliers"]
     frames = pd.concat({x: described(rows) for x, rows in space.trajectories.items()}, names=["trajectory", "frame"])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tqdm.auto import trange
 
 from nuvit_hf.cryoem.pose_checks import require_same_frame
+from nuvit_hf.cryoem.reconstruction.band import Band
 from nuvit_hf.cryoem.stream import ParticleStream, batch_size
 from nuvit_hf.io import InputError, Particles
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction, prototype_posterior
@@ -17,8 +18,6 @@ from nuvit_hf.models.particle_batch import ParticleBatch
 from nuvit_hf.models.particle_images import Calibration
 from nuvit_hf.models.particle_maps import StateMaps
 from nuvit_hf.models.particle_volumes import SliceFit
-from nuvit_hf.train.batches import BatchedArrays
-from nuvit_hf.train.hardware import read_ahead
 from nuvit_hf.train.rows import Arrays, Rows, sample_rows
 from nuvit_hf.train.saved_models import load_model
 from nuvit_hf.train.stages import Tensors, stage, sweep
@@ -92,16 +91,9 @@ def _measure_all(
     return {name: torch.tensor(values) for name, values in arrays.items()}
 
 
-def _reader(cropped: BatchedArrays, device: torch.device) -> Callable[[list[Rows]], Iterable[ParticleBatch]]:
-    return lambda chunks: (
-        ParticleBatch(**{name: values.to(device) for name, values in batch.items()})
-        for batch in read_ahead(cropped.take, chunks, device)
-    )
-
-
-def embed_cropped(model: NUViTForReconstruction, cropped: BatchedArrays, folder: Path) -> Embedding:
-    """Embed the particles of a run, which it holds on the model's box. The result is kept in `folder`."""
-    return Embedding(**_measure_all(model, _embedding, _reader(cropped, model.device), cropped.rows, folder))
+def embed_band(model: NUViTForReconstruction, band: Band, folder: Path) -> Embedding:
+    """Embed the particles of a run. The result is kept in `folder`."""
+    return Embedding(**_measure_all(model, _embedding, band.batches, np.arange(len(band)), folder))
 
 
 def embed_particles(saved: Reconstruction, particles: Particles) -> NDArray[np.float32]:
@@ -114,10 +106,10 @@ def embed_particles(saved: Reconstruction, particles: Particles) -> NDArray[np.f
     return _measure_all(model, _embedding, lambda x: stream.batches(x, size), stream.rows, None)["latents"].numpy()
 
 
-def add_prototypes(model: NUViTForReconstruction, cropped: BatchedArrays, count: int, folder: Path) -> None:
-    """Fit at most `count` prototypes to a sample of these particles. The work is kept in `folder`."""
-    rows = sample_rows(cropped.rows, _PROTOTYPE_VALUES // max(model.config.num_volumes**2, count, 2**12))
-    found = _measure_all(model, _normal_equations, _reader(cropped, model.device), rows, folder)
+def add_prototypes(model: NUViTForReconstruction, band: Band, rows: Rows, count: int, folder: Path) -> None:
+    """Fit at most `count` prototypes to a sample of these rows. The work is kept in `folder`."""
+    rows = sample_rows(rows, _PROTOTYPE_VALUES // max(model.config.num_volumes**2, count, 2**12))
+    found = _measure_all(model, _normal_equations, band.batches, rows, folder)
 
     def compute() -> Tensors:
         return fit_prototypes(**{name: values.to(model.device) for name, values in found.items()}, count=count)

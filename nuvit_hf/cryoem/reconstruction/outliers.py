@@ -1,19 +1,15 @@
-"""Which particles are junk: those that hold too little of the molecule, or too much of something else."""
+"""The outlier score: how far a particle holds too little of the molecule, or too much of something else."""
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import median_abs_deviation
 
-OUTLIER_SCORE = 3.0  # above this, a particle counts as an outlier
+from nuvit_hf.cryoem.reconstruction.junk import robust_z
+
 _SMALLEST_GROUP = 200
 
 
-def _robust_z(values: NDArray[np.floating]) -> NDArray[np.floating]:
-    return (values - np.median(values)) / max(median_abs_deviation(values, scale="normal"), 1e-6)
-
-
 def outlier_scores(
-    match: NDArray[np.floating], residual: NDArray[np.floating], groups: NDArray[np.integer]
+    match: NDArray[np.floating], residual: NDArray[np.floating], groups: NDArray[np.integer], good: NDArray[np.bool_]
 ) -> NDArray[np.float32]:
     """Return how many robust standard deviations a particle's match is too low, or its residual too high.
 
@@ -23,13 +19,15 @@ def outlier_scores(
         match: `(N,)` the least-squares scale of the consensus in each image.
         residual: `(N,)` the mean square of what the model leaves unexplained.
         groups: `(N,)` optics groups. Their ice and detectors differ, so each large one is its own standard.
+        good: `(N,)` the particles that set the standard. Junk may be too common for a median to ignore.
     """
 
     def scores(members: NDArray[np.bool_] | slice) -> NDArray[np.floating]:
-        return np.maximum(-_robust_z(match[members]), _robust_z(np.log(residual[members].clip(1e-6))))
+        weak, noisy = (robust_z(x[members], x[members][good[members]]) for x in (-match, np.log(residual.clip(1e-6))))
+        return np.maximum(weak, noisy)
 
     result = scores(slice(None))
-    for group, count in zip(*np.unique(groups, return_counts=True), strict=True):
+    for group, count in zip(*np.unique(groups[good], return_counts=True), strict=True):
         if count >= _SMALLEST_GROUP:
             result[groups == group] = scores(groups == group)
     return result.astype(np.float32)

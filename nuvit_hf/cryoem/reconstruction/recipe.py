@@ -15,6 +15,8 @@ from nuvit_hf.train.resources import Needs
 from nuvit_hf.train.settings_files import SettingsSource
 
 CLUSTERS, FRAMES = 10, 12  # an analysis's defaults
+EXTRA_ROUNDS = 2  # unless the epochs are given
+_WARM = 56_000  # particles seen in a round, by a model that starts from the axes of change
 _LONG_PASS = 1e8  # pixels. A pass over fewer ends before its sums are saved
 
 
@@ -29,9 +31,10 @@ class MapOptions(Section):
     """The states' maps are the consensus plus at most `num_changes` changes, on a box of at most `box_size`.
 
     With `num_prototypes`, that many discrete states are fitted first, and place the particles among the latents.
+    If it is None, only a continuous motion gets them, and only if they can lie far closer together than the noise.
     """
 
-    num_prototypes: int = Field(default=0, ge=0, le=2048)
+    num_prototypes: int | None = Field(default=None, ge=0, le=2048)
     num_changes: int = Field(default=24, ge=1, le=256)
     box_size: int = Field(default=128, ge=16, le=512, multiple_of=2)
 
@@ -40,8 +43,10 @@ class ReconstructionRecipe(Recipe):
     """With `guide_volumes`, the decoder's volumes also learn by probabilistic PCA, which needs no encoder.
 
     Without it, an encoder that sees no poses and a decoder that knows no states may each wait for the other.
+    While the validation loss still falls, training is repeated from where it ended, up to `extra_rounds` times.
     """
 
+    extra_rounds: int = Field(default=0, ge=0, le=100)
     guide_volumes: bool = False
     data: ParticleOptions = ParticleOptions()
     maps: MapOptions = MapOptions()
@@ -62,14 +67,12 @@ def reconstruction_defaults(
     """Return the recipe for `count` training particles. Training sees them at about 12 Å a pixel."""
     training_box = min(box, max(32, min(even_size(box * pixel_size / 12), 64 if is_large(device) else 48)))
     model: Settings = {"token_kind": "slices", "image_size": training_box, "num_volumes": 12, "latent_size": 6}
-    model |= encoder_settings(chosen.get("hidden_size", 96 if many_species else 48), 1 if many_species else 2) | {
-        "pooling": "cls"
-    }
+    model |= encoder_settings(chosen.get("hidden_size", 96 if many_species else 48), 1) | {"pooling": "cls"}
     maps = {}
     if many_species:
         model |= {"num_volumes": 56, "latent_size": 20, "decoder_size": 256}
         maps = {"num_prototypes": 200, "num_changes": 64}
-    if not TOKENIZERS[chosen.get("token_kind", "slices")].needs_poses:
+    if not (is_warm := TOKENIZERS[chosen.get("token_kind", "slices")].needs_poses):
         if chosen["token_kind"] == "spokes":
             model = {name: model[name] for name in ("image_size", *RECONSTRUCTION_SETTINGS) if name in model}
             model["spoke_stem"] = "object"
@@ -77,8 +80,11 @@ def reconstruction_defaults(
     if has_spokes := model["token_kind"] == "spokes":  # without poses there is far more to learn
         training = schedule(count, 600_000, 40, 128, device)
     else:
-        training = schedule(count, 200_000 if many_species else 150_000, 20, 256, device)
-    training |= {"precision": "float32", "learning_rate": 0.002 if has_spokes else 0.01 if many_species else 0.012}
+        training = schedule(count, 200_000 if many_species else _WARM if is_warm else 150_000, 20, 256, device)
+    training |= {
+        "precision": "float32",
+        "learning_rate": 0.002 if has_spokes else 0.01 if many_species else 0.018 if is_warm else 0.012,
+    }
     recipe = {"data": {"many_species": many_species}, "model": model, "training": training, "maps": maps}
     return recipe | {"guide_volumes": has_spokes and model.get("decoder_kind", "grid") == "grid"}
 
@@ -94,13 +100,18 @@ def reconstruction_needs(count: int, box: int, config: NUViTConfig, maps: MapOpt
     change_box = max(config.image_size, min(maps.box_size, box))
     cropped, changes = 12 * count * math.pi / 8 * config.image_size**2, maps.num_changes * change_box**3
     grid = backprojection_grid(box)
-    memory = max(70 * box**3 + 30 * grid**3, 35 * box**3 + 55 * changes) + cropped
+    memory = max(70 * box**3 + 42 * grid**3, 35 * box**3 + 55 * changes) + cropped
 
     def saved(sums: float, size: int) -> float:
         return 2 * sums if count * size**2 > _LONG_PASS else 0  # a new save is written before the last is removed
 
     sums = 12 * grid**3
-    checkpoints = cropped + max(sums, saved(sums, box)) + 8 * box**3 + saved(40 * changes, change_box)
+    checkpoints = (
+        cropped * (1 + min(1, 100_000 / count))
+        + max(sums, saved(sums, box))
+        + 8 * box**3
+        + saved(40 * changes, change_box)
+    )
     results = 19 * box**3 + 2 * changes + 200 * count
     later = analysis_needs(count, box, box, change_box, CLUSTERS, FRAMES).disk if analysis else 0
     return Needs(1.2 + memory / 1e9, results / 1e9 + max(0.03 + checkpoints / 1e9, later), cropped / 1e9)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.consensus import Consensus
 from nuvit_hf.cryoem.projection import Projector, grid_size_for
 from nuvit_hf.cryoem.reconstruction.embedding import Embedding
 from nuvit_hf.cryoem.reconstruction.outliers import outlier_scores
-from nuvit_hf.cryoem.reconstruction.saved import ParticleResults, Thumbnails
+from nuvit_hf.cryoem.reconstruction.saved import JUNK, ParticleResults, Thumbnails
+from nuvit_hf.cryoem.reconstruction.states import States
 from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io import Particles
 from nuvit_hf.io.maps import write_map
@@ -58,21 +60,32 @@ def describe_consensus(consensus: Consensus, field_of_view_angstrom: float) -> t
     return curve.tolist(), resolution(curve, field_of_view_angstrom)
 
 
-def write_results(folder: Path, embedding: Embedding, consensus: Consensus, stream: ParticleStream) -> None:
-    """Write the maps, and what the analysis needs of each particle."""
+def write_results(
+    folder: Path,
+    embedding: Embedding,
+    measures: Mapping[str, NDArray[np.floating]],
+    states: States | None,
+    consensus: Consensus,
+    stream: ParticleStream,
+) -> None:
+    """Write the maps, and what the analysis needs of each particle. `measures` are those of `Imaging`."""
     size, width = len(consensus.mask), stream.particles.width_angstrom
     densities = {"consensus": consensus.shown(), "half_map_1": consensus.halves[0], "half_map_2": consensus.halves[1]}
     for stem, density in densities.items():
         write_map(folder / f"{stem}.mrc", (density * stream.map_scale(size)).numpy(force=True), width / size)
     write_map(folder / "mask.mrc", consensus.mask.numpy(force=True), width / size)
-    table = _particle_table(stream.particles, embedding)
+    table = _particle_table(stream.particles, embedding, measures, states)
     worst = np.argsort(-table["outlier_score"].to_numpy())[:_WORST]
     ParticleResults(embedding.latents.numpy(), table, _thumbnails(stream, consensus, worst)).save(folder)
 
 
-def _particle_table(particles: Particles, embedding: Embedding) -> pd.DataFrame:
+def _particle_table(
+    particles: Particles, embedding: Embedding, measures: Mapping[str, NDArray[np.floating]], states: States | None
+) -> pd.DataFrame:
+    good = measures["junk_probability"] <= JUNK
+    probabilities = states.probabilities if states else np.ones((len(particles), 1))
     groups = np.ones(len(particles), int) if particles.optics_group is None else particles.optics_group
-    labels = {"optics_group": groups}
+    labels = {"optics_group": groups} | ({} if particles.micrograph is None else {"micrograph": particles.micrograph})
     labels |= {name: particles.column(column) for column, name in _LABELS.items() if column in particles.source.columns}
     x, y, z = np.asarray(particles.rotations)[:, 2].T
     numbers = {
@@ -80,7 +93,9 @@ def _particle_table(particles: Particles, embedding: Embedding) -> pd.DataFrame:
         "view_tilt_degrees": np.degrees(np.arccos(z.clip(-1, 1))),
         "view_rot_degrees": np.degrees(np.arctan2(y, x)),
         **{name: getattr(embedding, name).numpy() for name in ("contrast", "match", "residual")},
-        "outlier_score": outlier_scores(embedding.match.numpy(), embedding.residual.numpy(), groups),
+        "outlier_score": outlier_scores(embedding.match.numpy(), embedding.residual.numpy(), groups, good),
+        **measures,
+        "state_probability": probabilities.max(1) * (1 - measures["junk_probability"]),
     }
     return pd.DataFrame(
         {
@@ -89,6 +104,7 @@ def _particle_table(particles: Particles, embedding: Embedding) -> pd.DataFrame:
             "image_number": particles.image_index + 1,
             **{name: pd.Categorical(values).rename_categories(str) for name, values in labels.items()},
             **{name: values.astype(np.float32) for name, values in numbers.items()},
+            "state": (probabilities.argmax(1) + 1) * good,
         }
     )
 

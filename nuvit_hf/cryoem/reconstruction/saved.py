@@ -26,10 +26,13 @@ from nuvit_hf.io.particles.columns import match_rows
 from nuvit_hf.io.particles.subsets import indices_beside, original_rows
 from nuvit_hf.io.run_records import RUN_RECORD
 
+JUNK = 0.5  # a particle with a higher probability counts as junk
+OUTLIER_SCORE = 3.0  # and one with a higher score as an outlier
 INDICES = "indices.npy"
 _LATENTS, _TABLE, _THUMBNAILS = "z.npy", "particles.parquet", "thumbnails.npz"
 
 ANALYSIS, ANALYSIS_RECORD, REPORT = "analysis", "analysis.json", "report.html"
+JUNK_FILE = "junk_probabilities.npy"
 _RECORDS = (ANALYSIS_RECORD, RUN_RECORD)
 
 
@@ -66,12 +69,33 @@ class ParticleResults(NamedTuple):
         fix = "Restore the run's own file, or reconstruct again."
         try:
             with np.load(folder / _THUMBNAILS) as pictures:
-                results = cls(np.load(folder / _LATENTS), pd.read_parquet(folder / _TABLE), Thumbnails(**pictures))
+                results = cls(np.load(folder / _LATENTS), read_table(folder), Thumbnails(**pictures))
         except (OSError, ValueError, EOFError, BadZipFile) as error:
             raise InputError(f"{folder} is incomplete or damaged ({first_line(error)}). {fix}") from error
         if len(results.latents) != len(results.table) or not np.isfinite(results.latents).all():
             raise InputError(f"{folder / _LATENTS} does not hold the {len(results.table):,} latents of the run. {fix}")
         return results
+
+
+def read_table(run: Path) -> pd.DataFrame:
+    """Return a run's table of particles. Release 0.1.0 found no states, and knew no junk but the outliers."""
+    table = pd.read_parquet(run / _TABLE)
+    if "state" in table:
+        return table
+    return table.assign(junk_probability=(table["outlier_score"] > OUTLIER_SCORE).astype(np.float32), state=1)
+
+
+def junk_probabilities(run: Path) -> NDArray[np.float32]:
+    """Return each particle's `(N,)` probability of being junk."""
+    try:
+        if (run / ANALYSIS_RECORD).is_file():
+            stored = run / JUNK_FILE
+            return np.load(stored) if stored.is_file() else 1.0 * (np.load(run / "outlier_scores.npy") > OUTLIER_SCORE)
+        return read_table(run)["junk_probability"].to_numpy()
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(
+            f"{run} is incomplete or damaged ({first_line(error)}). Restore it, or make it again."
+        ) from error
 
 
 def describe_file(particles: Particles) -> dict[str, Any]:

@@ -1,124 +1,115 @@
-"""Which changes of a map are real: a test on Fourier pixels that the encoder did not see.
+"""The test of whether a molecule varies, on every particle that is not junk.
 
-Every latent has been fitted to its own image's noise, so maps made from the latents show states even for a rigid
-molecule, and half sets agree on them. Here, on particles that were not trained on, each pixel is predicted from a
-latent that was inferred without it. Only true variability can predict it.
+The particles are cut into two folds. Each fold's axes are tested on the other, whose noise they have not seen, after
+all that a rigid molecule can explain has been taken out. The control is the same slice, turned by a quarter in the
+image. It meets the same noise, neighbours and ice, but none of the molecule's changes.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import ndimage
+from scipy.spatial.distance import cdist
+from scipy.special import spherical_jn
+from scipy.stats import median_abs_deviation
 
 from nuvit_hf.cryoem.projection import Projector
-from nuvit_hf.models.particle_batch import ParticleBatch, disc_shells
-from nuvit_hf.models.particle_volumes import CONTRAST_DEVIATION
-from nuvit_hf.train.rows import Rows
+from nuvit_hf.cryoem.reconstruction.mixtures import Values
+from nuvit_hf.cryoem.reconstruction.rigid import NUISANCES, RigidModel, band_grid, orthogonal_fit
+from nuvit_hf.models.particle_batch import ParticleBatch, half_disc
+from nuvit_hf.train.stages import Tensors
 
-FOLDS = 5
-SIGNIFICANT = 4.0  # standard errors, for the verdict
-_SIGNIFICANT_CHANGE, _SIGNIFICANT_SHELL = 3.0, 2.0
-_SHELL_WINDOW = 5
-_POOLING = 30.0  # evidence, in units of noise, below which a shell's gain leans on its change's overall gain
-_LOCAL_BLUR = 0.03  # of the box
-
-# From particles and the (B, P) pixels to hide: the particles' (B, J) features, and the (B, 7) errors of contrast and
-# pose that would best explain them if the molecule were rigid.
-Inference = Callable[[ParticleBatch, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+SIGNIFICANT = 5.0  # standard errors
+# An axis must add this much to the noise's variance, and this share of what the first axis adds. Less than that can
+# come from what the rigid model leaves out, which any large number of particles would find significant.
+_LEAST_EXCESS, _LEAST_OF_FIRST = 0.1, 0.05
+# Or a share of the particles must lie this many standard deviations out, and several times as many as for the control.
+_FAR, _LEAST_FAR_SHARE, _FAR_RATIO = 3.5, 0.002, 4.0
+_FINDABLE = 60  # over the root of the number of particles: the excess variance that the search finds reliably
+_DALTONS_PER_CUBIC_ANGSTROM = 0.81
 
 
-class Verdict(NamedTuple):
-    """The test's result.
+class AxisFits:
+    """Measures weighted particles along `(K, d, d, d)` axes, beside the rigid model."""
 
-    Attributes:
-        evidence: How many standard errors better than chance the hidden pixels are predicted.
-        nats_per_particle: How much the changes that passed raise their log likelihood.
-        gains: `(J, D // 2)` factors for each change's shells; 0 for what failed.
-    """
+    def __init__(self, rigid: RigidModel, axes: torch.Tensor) -> None:
+        self.rigid, self.projector = rigid, Projector(axes, band_grid(axes.shape[-1]))
+        points = half_disc(axes.shape[-1], axes.device).numpy(force=True)
+        signs, self.turned = (
+            torch.from_numpy(values).to(axes.device)
+            for values in np.divmod(
+                cdist(points[:, ::-1] * [-1, 1], np.vstack([points, -points])).argmin(1), len(points)
+            )
+        )
+        self.conjugating = torch.stack([torch.ones_like(signs), 1 - 2 * signs], 1)
 
-    evidence: float
-    nats_per_particle: float
-    gains: torch.Tensor
-
-    def summary(self) -> dict[str, float]:
-        """Return what a run records."""
+    def __call__(self, batch: ParticleBatch) -> Tensors:
+        """Return `(B, K)` "values" along the axes, each less those before it, and their "controls". Noise gives both a
+        variance near 1. A particle at c has the values `factors.mT @ c`, with `(B, K, K)` "factors"."""
+        slices = torch.cat([self.rigid.slices(batch), self.projector(batch).flatten(1, 2).mT], 1)
+        residual = batch.spectra.flatten(1) - slices[:, 0]
+        lower, values = orthogonal_fit(slices, residual)
+        inverse = torch.linalg.solve_triangular(lower, torch.eye(lower.shape[1], device=lower.device), upper=False)
+        units = (inverse[:, NUISANCES:] @ slices).unflatten(2, (-1, 2))
+        controls = (units.index_select(2, self.turned) * self.conjugating).flatten(2)
+        overlaps = controls @ slices.mT @ inverse.mT
+        matches = (controls @ residual[..., None] - overlaps @ values[..., None])[..., 0]
         return {
-            "variability_found": bool(self.gains.any()),
-            "evidence_standard_errors": self.evidence,
-            "evidence_needed": SIGNIFICANT,
-            "held_out_nats_per_particle": self.nats_per_particle,
-            "changes_kept": int(self.gains.any(1).sum()),
-            "changes_tested": len(self.gains),
+            "values": values[:, NUISANCES:],
+            "controls": matches / (1 - overlaps.square().sum(2)).clamp(min=1e-3).sqrt(),
+            "factors": lower[:, NUISANCES:, NUISANCES:],
         }
 
 
-class HeldOutTest:
-    """Scores J changes of the map. `nuisances` holds the consensus's changes under errors, on the encoder's box.
+class Verdict(NamedTuple):
+    """The `evidence` in standard errors, and the numbers of the `axes` that passed, among those that `fold` found."""
 
-    Attributes:
-        matches, energies: `(D // 2, J)` sums over the particles, for each shell and change: of the predictions times
-            the pixels that they predict, and of their squares.
+    evidence: float
+    fold: int
+    axes: list[int]
+
+
+def judge(folds: list[tuple[Values, Values]]) -> Verdict:
+    """Judge each fold's axes by the `(n, K)` values and controls of the other fold's particles."""
+    standard = [[x - np.median(x, 0) for x in fold] for fold in folds]
+    together = _evidence(*(np.concatenate(arrays) for arrays in zip(*standard, strict=True)))
+    alone = [_evidence(*fold) for fold in standard]
+    # The folds order their axes alike, so they pool their evidence. The fold that found the better axes supplies them.
+    passed = [(own > SIGNIFICANT) | ((together > SIGNIFICANT) & (own > SIGNIFICANT / 2)) for own in alone]
+    best = max((0, 1), key=lambda fold: (passed[fold].sum(), alone[fold].max()))
+    evidence = max(alone[0].max(), alone[1].max(), together.max(initial=0, where=alone[best] > SIGNIFICANT / 2))
+    return Verdict(float(evidence), best, np.flatnonzero(passed[best]).tolist())
+
+
+def _evidence(values: Values, controls: Values) -> Values:
+    """Return the `(K,)` standard errors by which the values are wider than the controls, or have more far out.
+
+    Where the difference is too small to matter, they count only from the least that would.
     """
-
-    def __init__(self, changes: Projector, nuisances: Projector, infer: Inference) -> None:
-        self.changes, self.nuisances, self.infer = changes, nuisances, infer
-        self.shells = disc_shells(changes.box_size, changes.table.device)
-        self.matches, self.energies = (
-            changes.table.new_zeros(changes.box_size // 2, changes.table.shape[2]) for _ in range(2)
-        )
-
-    def add(self, rows: Rows, cropped: ParticleBatch, residual: ParticleBatch) -> torch.Tensor:
-        """Add particles: as the encoder reads them, and less the consensus on the changes' box.
-
-        Returns:
-            `(B,)` scores, which are above 0 on average only if the changes predict hidden pixels.
-        """
-        # Each row draws its own folds, so that the verdict does not depend on how the rows are batched.
-        drawn = np.stack([np.random.default_rng(row).integers(FOLDS, size=cropped.ctf.shape[1]) for row in rows])
-        folds = torch.from_numpy(drawn).to(self.shells.device)
-        features, errors = (
-            torch.stack(values, 1)[torch.arange(len(folds), device=folds.device)[:, None], folds][:, :, None]
-            for values in zip(*(self.infer(cropped, folds == fold) for fold in range(FOLDS)), strict=True)
-        )
-        predictions = self.changes(residual)
-        inside = predictions[:, : folds.shape[1]].mul_(features)
-        predictions[:, folds.shape[1] :] *= self.infer(cropped, folds < 0)[0][:, None, None]  # all unseen
-        self.matches.index_add_(0, self.shells, (predictions * residual.spectra[..., None]).sum((0, 2)))
-        self.energies.index_add_(0, self.shells, predictions.square().sum((0, 2)))
-        # The verdict counts only what the best rigid explanation of the other pixels leaves.
-        errors[..., 0] += 1 / CONTRAST_DEVIATION
-        unexplained = cropped.spectra - (self.nuisances(cropped) * errors).sum(3)
-        return (inside.sum(3) * unexplained).sum((1, 2))
-
-    def verdict(self, scores: torch.Tensor) -> Verdict:
-        """Keep the changes and shells that predict hidden pixels, each scaled to predict them best.
-
-        `scores` are those of all `(N,)` particles that were added.
-        """
-        matches, energies = self.matches.T.cpu(), self.energies.T.cpu() + 1e-12
-        evidence = float(scores.mean() / scores.std().clamp(min=1e-30)) * math.sqrt(len(scores))
-        passed = (matches.sum(1) > _SIGNIFICANT_CHANGE * energies.sum(1).sqrt()) & (evidence > SIGNIFICANT)
-        near_matches, near_energies = (
-            torch.avg_pool1d(values * passed[:, None], _SHELL_WINDOW, 1, _SHELL_WINDOW // 2) * _SHELL_WINDOW
-            for values in (matches, energies)
-        )
-        overall = matches.sum(1, keepdim=True) / energies.sum(1, keepdim=True)
-        gains = ((near_matches + _POOLING * overall) / (near_energies + _POOLING)).clamp(0, 1)
-        gains *= passed[:, None] & (near_matches.sum(0) > _SIGNIFICANT_SHELL * near_energies.sum(0).sqrt())
-        return Verdict(evidence, float((gains * matches - gains**2 * energies / 2).sum()) / len(scores), gains)
+    differences = ((values - values.mean(0)) ** 2 - (controls - controls.mean(0)) ** 2) / controls.var(0)
+    excess, error = differences.mean(0), differences.std(0) / math.sqrt(len(values))
+    least = max(_LEAST_EXCESS, _LEAST_OF_FIRST * excess.max())
+    wider = np.where(excess > least, excess, excess - least) / error
+    usual = np.maximum(*(median_abs_deviation(x, scale="normal") for x in (values, controls)))
+    far, by_chance = ((np.abs(x) > _FAR * usual).sum(0) for x in (values, controls))
+    matters = far > np.maximum(_LEAST_FAR_SHARE * len(values), _FAR_RATIO * by_chance)
+    return np.maximum(wider, matters * (far - by_chance) / np.sqrt(far + by_chance + 1))
 
 
-def local_reliability(products: torch.Tensor) -> torch.Tensor:
-    """Return the `(D, D, D)` share of the changes' local variance on which their half maps agree.
+def smallest_change_kda(count: int, ctf: torch.Tensor, density: torch.Tensor, width_angstrom: float) -> float:
+    """Return the mass of the smallest ball of protein that the test would find, if half of `count` particles had it.
 
     Args:
-        products: `(2, D, D, D)` sums over the changes: of the product of the two halves, and of their mean's square.
+        ctf: `(B, P)` of a sample of the weighted particles.
+        density: The `(d, d, d)` consensus, whose bright voxels give the level of protein.
     """
-    size = products.shape[-1]
-    blur = ndimage.gaussian_filter1d(np.eye(size, dtype=np.float32), _LOCAL_BLUR * size)  # along one axis, as a matrix
-    for _ in range(3):
-        products = torch.tensordot(products, torch.from_numpy(blur).to(products.device), ([1], [0]))
-    return (products[0] / products[1].clamp(min=1e-30)).clamp(0, 1)
+    size, needed = len(density), max(_FINDABLE / math.sqrt(count), 2 * _LEAST_EXCESS)
+    level = float(density[density > density.max() / 2].mean())
+    radii = np.geomspace(0.2, size / 2, 200)  # in voxels
+    volumes, frequencies = 4 / 3 * math.pi * radii**3, half_disc(size, ctf.device).norm(dim=1).numpy(force=True)
+    turns = 2 * math.pi * radii[:, None] / size * frequencies + 1e-6
+    shapes = (3 * spherical_jn(1, turns) / turns) ** 2
+    energies = (level * volumes) ** 2 * (shapes @ ctf.square().mean(0).numpy(force=True))
+    volume = np.interp(needed, np.maximum.accumulate(energies) / 4, volumes) * (width_angstrom / size) ** 3
+    return float(volume * _DALTONS_PER_CUBIC_ANGSTROM / 1000)

@@ -36,6 +36,7 @@ OPTIONAL_FIELDS = {
     "pixel_size": (),
 }
 MIN_ROWS_FOR_VIEW_CHECK = 100
+MICROGRAPH_COLUMNS = ("rlnMicrographName", "location/micrograph_path", "location/micrograph_uid")
 
 
 @dataclass(frozen=True)
@@ -227,6 +228,11 @@ class Particles:
         if self.rotations is None:
             return False
         return len(self) < MIN_ROWS_FOR_VIEW_CHECK or not np.ptp(self.rotations[:, 2], axis=0).max() < 1e-6
+
+    @cached_property
+    def micrograph(self) -> np.ndarray | None:
+        """`(N,)` names of the micrographs, or None if the file has none."""
+        return next((self.column(name).astype(str) for name in MICROGRAPH_COLUMNS if name in self.source.columns), None)
 
     @cached_property
     def independent_units(self) -> np.ndarray:

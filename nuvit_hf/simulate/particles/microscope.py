@@ -22,9 +22,10 @@ class Exposures:
     shifts_angstrom: np.ndarray  # (N, 2) x, y; the particle sits at minus this
     defocus: np.ndarray  # (N, 3) U and V in Å, and the angle of U in degrees
     contrast: np.ndarray  # (N,)
+    b_factor: np.ndarray  # (N,) in Å², of a blur that the STAR file does not state
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Exposures":
-        return Exposures(self.rotations[rows], self.shifts_angstrom[rows], self.defocus[rows], self.contrast[rows])
+        return Exposures(**{name: values[rows] for name, values in vars(self).items()})
 
 
 def contrast_transfer(
@@ -88,6 +89,8 @@ class Microscope:
         # Half a box more moves the origin from index 0 to D // 2.
         phase = (exposures.shifts_angstrom + self.field_of_view / 2).astype(np.float32) @ radians_per_angstrom
         gain = contrast_transfer(self._frequencies, exposures.defocus) * exposures.contrast[:, None].astype(np.float32)
+        if exposures.b_factor.any():
+            gain *= np.exp(-np.outer(exposures.b_factor, (self._frequencies**2).sum(1) / 4))
         transfer = np.empty_like(values)
         transfer.real, transfer.imag = gain * np.cos(phase), gain * np.sin(phase)
         spectra = np.zeros((count, *self._half_disc.shape), np.complex64)

@@ -54,6 +54,11 @@ class RelionProject:
                 # mrcfile drops the first axis of a stack of one image.
                 file.data.reshape(-1, self.box_size, self.box_size)[places[stacks == stack]] = images[stacks == stack]
 
+    def read_images(self, rows: np.ndarray) -> np.ndarray:
+        """Return the `(n, D, D)` images of rows that lie in one stack."""
+        with mrcfile.mmap(self.folder / _stack_name(rows[0] // IMAGES_PER_STACK)) as file:
+            return file.data.reshape(-1, self.box_size, self.box_size)[rows % IMAGES_PER_STACK]
+
     def write_star(self, optics: Mapping[str, float], columns: Mapping[str, np.ndarray]) -> None:
         """Write the microscope's `optics` and the `(count,)` columns, adding what describes the images."""
         group = {

@@ -1,5 +1,7 @@
 """The options of a particle simulation, with their defaults and limits."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -26,6 +28,7 @@ LIMITS = {
     "noise_box_size": (8, 1024),
     "pose_error": (0, 90),
     "junk": (0, 1),
+    "ice": (0, 4),
 }
 PRESETS_OF_OPTION = {
     "states": ("hinge", "linker"),
@@ -58,6 +61,9 @@ class ParticleSettings:
     contrast: tuple[float, float] = (1.0, 1.0)  # lowest and highest
     pose_error: float = 0.0  # root mean square, in degrees
     junk: float = 0.0  # share of `count`
+    ice: float = 0.0  # how much the ice differs among micrographs
+    align: bool = False  # whether the written poses are refined against the mean map
+    shares: Sequence[float] | None = None  # of the states
 
     def __post_init__(self) -> None:
         if self.preset not in get_args(Preset):
@@ -80,6 +86,8 @@ class ParticleSettings:
                 f"--noise-box-size is {self.noise_box_size}, which cannot be cropped to {self.box_size}. "
                 "Give at least --box-size."
             )
+        if self.shares and not all(0 < share < math.inf for share in self.shares):
+            raise InputError(f"--share is {list(self.shares)}. Give each state a share above 0.")
         if not 0 < self.contrast[0] <= self.contrast[1] <= 1000:
             raise InputError(
                 f"--contrast is {self.contrast}. Give the lowest and the highest, above 0 and up to 1,000."

@@ -11,14 +11,14 @@ from tqdm import tqdm
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import atomic_path
-from nuvit_hf.io.maps import write_map
+from nuvit_hf.io.maps import read_map, write_map
 from nuvit_hf.simulate.particles.conformations import Molecule
 from nuvit_hf.simulate.particles.density import sample_volume
 from nuvit_hf.simulate.particles.microscope import AMPLITUDE_CONTRAST, SPHERICAL_ABERRATION_MM, VOLTAGE_KV, Microscope
 from nuvit_hf.simulate.particles.presets import Specimen
 from nuvit_hf.simulate.particles.project import RelionProject, pose_columns
 from nuvit_hf.simulate.particles.settings import ParticleSettings
-from nuvit_hf.simulate.particles.table import Junk, ParticleTable
+from nuvit_hf.simulate.particles.table import PARTICLES_PER_MICROGRAPH, Junk, ParticleTable
 
 PROGRESS_NAME = "progress.json"
 
@@ -92,19 +92,32 @@ def write_true_map(project: RelionProject, name: str, volume: np.ndarray) -> Non
     write_map(path, volume, project.pixel_size)
 
 
-def write_star(project: RelionProject, table: ParticleTable) -> None:
+def mean_volume(project: RelionProject, table: ParticleTable) -> np.ndarray:
+    """Return the `(D, D, D)` mean of the true volumes that have been written, by their shares of the particles."""
+    paths = sorted((project.folder / "truth").glob("volume_*.mrc"))
+    counts = np.bincount(table.class_number, minlength=len(paths) + 1)[1:] + 1e-9
+    return np.asarray(
+        sum(share * read_map(path).density for share, path in zip(counts / counts.sum(), paths, strict=True)),
+        np.float32,
+    )
+
+
+def write_star(project: RelionProject, table: ParticleTable, with_micrographs: bool) -> None:
     optics = {
         "rlnVoltage": VOLTAGE_KV,
         "rlnSphericalAberration": SPHERICAL_ABERRATION_MM,
         "rlnAmplitudeContrast": AMPLITUDE_CONTRAST,
     }
     columns = {
-        **pose_columns(table.reported_rotations, table.exposures.shifts_angstrom),
+        **pose_columns(table.reported_rotations, table.reported_shifts_angstrom),
         **dict(zip(("rlnDefocusU", "rlnDefocusV", "rlnDefocusAngle"), table.exposures.defocus.T, strict=True)),
         "rlnPhaseShift": np.zeros(project.count),
         "rlnClassNumber": table.class_number,
         "rlnRandomSubset": table.half_set,
     }
+    if with_micrographs:
+        numbers = np.arange(project.count) // PARTICLES_PER_MICROGRAPH + 1
+        columns["rlnMicrographName"] = np.strings.mod("micrograph_%05d.mrc", numbers)
     project.write_star(optics, columns)
 
 
@@ -112,6 +125,7 @@ def write_truth(path: Path, specimen: Specimen, table: ParticleTable) -> None:
     arrays: dict[str, Any] = {
         "rotations": table.exposures.rotations.astype(np.float32),
         "contrast": table.exposures.contrast.astype(np.float32),
+        "b_factor": table.exposures.b_factor.astype(np.float32),
         "junk_kind": table.junk_kind,
         "class_number": table.class_number,
     }
