@@ -89,7 +89,7 @@ def particle_jobs(scale: float) -> Iterator[Job]:
     yield "select", count, "select particles --run states --max-outlier-score 2 --out kept.star"
     yield "backproject", count, "backproject particles --out map"
     if scale < 1:
-        yield "fsc", 1, "fsc map/half_map_1.mrc map/half_map_2.mrc"
+        yield "fsc", 1, "fsc map/half1.mrc map/half2.mrc"
 
 
 def measure(size: str, structure: Path, only: str) -> Iterator[dict[str, object]]:

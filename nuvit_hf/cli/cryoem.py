@@ -1,4 +1,4 @@
-"""`nuvit reconstruct`, `analyze`, `embed`, `volumes`, `fsc`, `backproject` and `select`."""
+"""`nuvit reconstruct`, `analyze`, `embed`, `volumes`, `fsc`, `backproject`, `select` and `mask`."""
 
 import json
 import shlex
@@ -29,6 +29,7 @@ Particles = Annotated[
 OriginalParticles = Annotated[
     Path, Argument(help="The original .star or .cs file, or a stack with cryoDRGN's pickles.")
 ]
+Symmetry = Annotated[str | None, Option(help="A point group in RELION's axes: Cn, Dn, T, O or I.")]
 
 
 @file_options(PARTICLE_FILE, BARE_STACK)
@@ -38,6 +39,7 @@ def reconstruct(
     indices: Annotated[Path | None, Option(help="Use only these rows, from 0: .npy, text or cryoDRGN's .pkl.")] = None,
     mask: Annotated[Path | None, Option(help="A mask around the whole molecule. Automatic by default.")] = None,
     focus_mask: Annotated[Path | None, Option(help="A mask outside which the molecule is held rigid.")] = None,
+    symmetry: Symmetry = None,
     recipe: Recipe = None,
     seed: Seed = None,
     analysis: Annotated[bool, Option(help="Go on to `analyze` with its defaults.")] = True,
@@ -53,6 +55,7 @@ def reconstruct(
         indices=indices,
         mask=mask,
         focus_mask=focus_mask,
+        symmetry=symmetry,
         seed=seed,
         analysis=analysis,
         gradient_accumulation_steps=gradient_accumulation_steps,
@@ -70,9 +73,11 @@ def reconstruct(
         _print_analysis(finished_record(folder), folder, out)
 
 
+@file_options(PARTICLE_FILE, BARE_STACK)
 def analyze(
     run: Annotated[Path, Argument(help="A run folder of `reconstruct`.")],
     out: Annotated[Path | None, Option(help="A new folder. By default RUN/analysis, or RUN/analysis_2 and on.")] = None,
+    particles: Annotated[Path | None, Option(help="The run's particle file, to give each cluster half maps.")] = None,
     clusters: Annotated[int | None, Option(help="How many clusters to make.", show_default="from the data")] = None,
     frames: Annotated[int, Option(help="Maps in each trajectory.")] = 12,
     through: Annotated[
@@ -83,11 +88,13 @@ def analyze(
     box_size: Annotated[int | None, Option(help="Fourier-crop the maps to this box.")] = None,
     force: Annotated[bool, Option("--force", help="Show the latents of a run that found no variability.")] = False,
     device: Device = None,
+    **files: Any,
 ) -> None:
     """Find a run's clusters, trajectories and junk, and write their maps, plots and report."""
     found = workflows.analyze(
         run,
         out,
+        particles=particles,
         clusters=clusters,
         frames=frames,
         through=through or (),
@@ -96,6 +103,7 @@ def analyze(
         box_size=box_size,
         force=force,
         device=device,
+        **files,
     )
     if found["untested"]:
         print("No variability was found in this run, so these latents and clusters are untested, and may be noise.")
@@ -107,6 +115,12 @@ def analyze(
 def _print_analysis(found: dict[str, Any], folder: Path, report_folder: Path) -> None:
     if found["results"]["variability_found"] or found.get("untested"):
         print("Clusters:", "; ".join(f"{n}: {size:,}" for n, size in enumerate(found["cluster_sizes"], 1)))
+    if resolutions := [x for x in found.get("cluster_resolutions_angstrom", []) if x]:
+        print(
+            f"Their own maps, in {folder / 'backprojected'}, have resolutions of {min(resolutions):.1f} to "
+            f"{max(resolutions):.1f} Å. "
+            f"The halves are independent only beyond {found['results']['band_resolution_angstrom']:.0f} Å."
+        )
     print(f"Analysis: {folder}\nChimeraX: {folder / 'view.cxc'}\nReport: {report_folder / 'report.html'}")
 
 
@@ -157,10 +171,11 @@ def backproject(
     particles: OriginalParticles,
     out: Annotated[Path, Option(help="A new folder.")],
     mask: Annotated[Path | None, Option(help="A soft mask for the FSC. Automatic by default.")] = None,
+    symmetry: Symmetry = None,
     box_size: Annotated[int | None, Option(help="Fourier-crop to this box. By default, the images' own.")] = None,
     flip_hand: Annotated[bool, Option("--flip-hand", help="Mirror the maps.")] = False,
     b_factor: Annotated[float, Option(help="In Å², for the filtered map. A negative one sharpens.")] = 0.0,
-    check_poses: Annotated[bool, Option(help="Stop at a proven mix-up of poses, shifts or CTFs.")] = True,
+    check_poses: Annotated[bool, Option(help="Stop at a proven mix-up of poses, shifts, CTFs or symmetry.")] = True,
     device: Device = None,
     as_json: AsJson = False,
     **files: Any,
@@ -170,6 +185,7 @@ def backproject(
         particles,
         out,
         mask=mask,
+        symmetry=symmetry,
         box_size=box_size,
         flip=flip_hand,
         b_factor=b_factor,
@@ -183,8 +199,11 @@ def backproject(
     lines = [
         "Particles: {:,}, in halves of {:,} and {:,}".format(results["particles"], *results["half_sizes"]),
         f"Resolution: {found} (masked and corrected)",
+        "By direction: {:.3g} to {:.3g} Å".format(*results["directional_resolution_angstrom"]),
+        *(["By place: {:.3g} to {:.3g} Å".format(*local)] if (local := results["local_resolution_angstrom"]) else []),
+        f"B-factor of the sharpened map: {results['automatic_b_factor']:.0f} Å²",
         results["independence"],
-        f"Maps: {out / 'map.mrc'} and {out / 'map_filtered.mrc'}\nFSC: {out / 'fsc.png'}",
+        f"Maps: {out / 'map.mrc'} and {out / 'map_sharpened.mrc'}\nFSC: {out / 'fsc.png'}",
     ]
     print(json.dumps(results) if as_json else "\n".join(lines))
 
@@ -193,10 +212,11 @@ def backproject(
 def select(
     particles: OriginalParticles,
     out: Annotated[Path, Option(help="A new file of the same format, or an .npy file for the indices alone.")],
+    each_cluster: Annotated[bool, Option("--each-cluster", help="Make --out a folder, with a file for each.")] = False,
     **files: Any,
 ) -> None:
     """Write a subset for RELION or cryoSPARC, with every kept row unchanged."""
-    result = workflows.select(particles, out, **files)
+    result = workflows.select(particles, out, each_cluster=each_cluster, **files)
     print(f"Kept {result['kept']:,} of {result['total']:,} particles.")
     for role, path in result["files"].items():
         print(f"{role.capitalize()}: {path}")
@@ -207,4 +227,21 @@ def select(
         )
 
 
-COMMANDS = (reconstruct, analyze, embed, volumes, fsc, backproject, select)
+def mask(
+    source: Annotated[Path, Argument(help="A map, which gives the grid; or a run, which stands for its variance.")],
+    out: Annotated[Path, Option(help="A new MRC file.")],
+    threshold: Annotated[float | None, Option(help="Keep what is above it.", show_default="1/4 of the peak")] = None,
+    sphere: Annotated[str | None, Option(help="X,Y,Z,RADIUS in Å, in the map's coordinates.")] = None,
+    model: Annotated[Path | None, Option(help="A PDB or mmCIF file that is fitted to the map.")] = None,
+    chains: Annotated[str | None, Option(help="Of the model, such as A,B:1-230.", show_default="all")] = None,
+    extend: Annotated[float | None, Option(help="Widen it by so many Å.", show_default="3, or 1 pixel")] = None,
+    soft_edge: Annotated[float | None, Option(help="The edge's width in Å.", show_default="6, or 3 pixels")] = None,
+) -> None:
+    """Make a soft mask. With several of --threshold, --sphere and --model, it holds what they share."""
+    shapes: dict[str, Any] = {"threshold": threshold, "sphere": sphere, "model": model, "chains": chains}
+    found = workflows.mask(source, out, extend=extend, soft_edge=soft_edge, **shapes)
+    level = "" if found["threshold"] is None else f", at a threshold of {found['threshold']:.4g}"
+    print(f"Wrote {out}. It takes {found['share']:.1%} of the box{level}.")
+
+
+COMMANDS = (reconstruct, analyze, embed, volumes, fsc, backproject, select, mask)

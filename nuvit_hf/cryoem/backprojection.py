@@ -43,6 +43,7 @@ class Backprojection:
         self.box_size, self.grid_size = box_size, grid_size
         self.sums = _zeros(device, table_rows(grid_size), 2, num_features)
         self.weights = _zeros(device, table_rows(grid_size))
+        self.interpolated_share = 0.0  # of the sums: what `symmetrise` has interpolated a second time
 
     def add(self, batch: ParticleBatch, features: torch.Tensor | None = None) -> None:
         """Insert particles, with their `(B, F)` features if there are any. Thousands at once are fastest."""
@@ -58,6 +59,30 @@ class Backprojection:
             else:
                 stencil.spread((transfer, self.weights))
                 stencil.spread_products(values, features, self.sums)
+
+    def symmetrise(self, rotations: torch.Tensor) -> None:
+        """Add one feature's copies under a point group's `(G, 3, 3)` rotations, of which the first is the identity."""
+        if len(rotations) == 1:
+            return
+        grid, device = self.grid_size, self.sums.device
+        table = torch.stack([self.sums[..., 0], torch.nn.functional.pad(self.weights[:, None], (0, 1))], 2)
+        plane = table.view(grid, grid, -1, 2, 2)[:, :, 0]
+        plane += plane.flip(0, 1).roll((1, 1), (0, 1)) * table.new_tensor([[1], [-1]])
+        axis = torch.arange(grid, device=device) - grid // 2
+        within = (
+            axis[:, None, None] ** 2 + axis[:, None] ** 2 + torch.arange(grid // 2 + 1, device=device) ** 2
+        ).flatten()
+        for rows in (within < (grid // 2 - 1) ** 2).nonzero()[:, 0].split(_CPU_POINTS if table.is_cpu else GPU_POINTS):
+            z, y, x = torch.unravel_index(rows, (grid, grid, grid // 2 + 1))
+            points, total = torch.stack([x, y - grid // 2, z - grid // 2]).float(), table.new_zeros(len(rows), 2, 2)
+            for rotation in rotations[1:]:
+                stencil = Stencil.at((rotation @ points)[:, None], grid)
+                copies = stencil.gather(table).view_as(total)
+                total += copies * torch.stack([torch.ones_like(x), 1 - 2 * stencil.flipped[0]], 1)[..., None]
+            total *= (1 - (x == 0) / 2)[:, None, None]  # `_spectrum` counts that plane twice
+            self.sums[rows, :, 0] += total[..., 0]
+            self.weights[rows] += total[:, 0, 1]
+        self.interpolated_share = float(((rotations - rotations.round()).abs().amax((1, 2)) > 1e-4).float().mean())
 
     def _spectrum(self, values: torch.Tensor) -> torch.Tensor:
         """Bring a column to the layout of `rfftn`, adding the opposite half plane's share to the plane x = 0."""
@@ -87,10 +112,12 @@ class Backprojection:
             damped = weights + (ratios * typical).clamp(min=1e-30)[nearest]
             weights = damped * (shell_sums(weights / damped, shells) / voxels).float().clamp(min=1e-3)[nearest]
         inside, dimming = (torch.arange(size, device=device) - size // 2) % grid, taper(size, grid, device)
+        dimming *= 1 + self.interpolated_share * (dimming - 1)
         del shells, nearest
         for number in numbers:
             sums = self._spectrum(torch.complex(*self.sums[..., number].unbind(1)))
-            yield torch.fft.irfftn(sums.div_(weights))[inside][:, inside][:, :, inside] / dimming
+            partial = torch.fft.ifft(torch.fft.ifft(sums.div_(weights), dim=0)[inside], dim=1)[:, inside]
+            yield torch.fft.irfft(partial)[:, :, inside] / dimming
 
 
 class HalfMaps:
@@ -110,6 +137,11 @@ class HalfMaps:
             members = np.flatnonzero(half_set == number)
             rows = slice(None) if len(members) == len(half_set) else torch.from_numpy(members).to(batch.ctf.device)
             half.add(batch.select(rows), None if features is None else features[rows])
+
+    def symmetrise(self, rotations: torch.Tensor) -> None:
+        """Apply `Backprojection.symmetrise` to each half."""
+        for half in self.halves:
+            half.symmetrise(rotations)
 
     def maps(self) -> torch.Tensor:
         """Return `(2, F, D, D, D)` maps."""

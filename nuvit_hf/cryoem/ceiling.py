@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.projection import Projector
 from nuvit_hf.cryoem.source import as_particles
-from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
+from nuvit_hf.cryoem.stream import ParticleStream
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.maps import has_map_name, read_map
 from nuvit_hf.metrics.classification import score_logits
@@ -57,7 +57,7 @@ def ceiling_logits(examples: Examples, folder: Path, device: torch.device) -> ND
     """Return `(N, classes)` log likelihoods. The maps must be on the images' scale, as the simulator's are."""
     particles = as_particles(examples.source, "--true-volumes goes with particles. Leave it out.").particles
     particles.require("poses", "ctf")
-    size, volumes = usable_box_size(particles), []
+    size, volumes = particles.common_box_size, []
     for name in examples.classes:
         if name == JUNK_CLASS:
             volumes.append(torch.zeros(size, size, size))

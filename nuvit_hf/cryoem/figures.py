@@ -11,6 +11,7 @@ from matplotlib.figure import Figure, SubFigure
 from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.resolution import resolution_text
+from nuvit_hf.cryoem.uneven_resolution import DirectionalFSC
 from nuvit_hf.io import Particles
 from nuvit_hf.io.tables import write_csv
 from nuvit_hf.metrics.fsc import HALF_MAP_THRESHOLD, HalfMapCurves
@@ -62,8 +63,8 @@ def independence_text(results: Mapping[str, Any]) -> str:
 
 
 @plot_style()
-def write_fsc(folder: Path, curves: HalfMapCurves, results: Mapping[str, Any]) -> None:
-    """Write fsc.png, fsc.svg and fsc.csv."""
+def write_fsc(folder: Path, curves: HalfMapCurves, cones: DirectionalFSC, results: Mapping[str, Any]) -> None:
+    """Write fsc.png, fsc.svg, fsc.csv and directional_fsc.csv."""
     width, shells = results["box_size"] * results["pixel_size_angstrom"], np.arange(1, len(curves.masked))
     columns = {
         "frequency_per_angstrom": shells / width,
@@ -71,12 +72,17 @@ def write_fsc(folder: Path, curves: HalfMapCurves, results: Mapping[str, Any]) -
         **{name: getattr(curves, name)[1:].numpy() for name in ("unmasked", "masked", "randomised", "corrected")},
     }
     write_csv(folder / "fsc.csv", pd.DataFrame(columns))
+    names = ["x{:+.2f} y{:+.2f} z{:+.2f}".format(*direction) for direction in cones.directions.tolist()]
+    by_direction = pd.DataFrame(cones.curves[:, 1:].T.numpy(), columns=names)
+    write_csv(folder / "directional_fsc.csv", pd.DataFrame(columns).iloc[:, :2].join(by_direction))
     figure = Figure(figsize=(6.5, 4.2))
     axes = figure.subplots()
     show_fsc(axes, curves.corrected.numpy(), width)
     axes.lines[0].set(label="Masked and corrected", linewidth=2.2, zorder=3)
     axes.plot(curves.masked, "C1", linewidth=1, label="Masked")
     axes.plot(curves.unmasked, "C2", linewidth=1, label="Unmasked")
+    ends = by_direction.min(axis=1), by_direction.max(axis=1)
+    axes.fill_between(shells, *ends, color="C1", alpha=0.15, linewidth=0, label="Masked, by direction")
     random = shells[shells >= curves.first_random]
     if len(random):
         axes.plot(random, curves.randomised[random], "C3", linewidth=1, label="Masked, with random phases")

@@ -10,7 +10,8 @@ from nuvit_hf.cryoem.masks import sphere
 from nuvit_hf.cryoem.pose_checks import FEWEST_TO_CHECK, POSES_DO_NOT_MATTER, PoseCheck, check_sample
 from nuvit_hf.cryoem.resolution import reaches_nyquist, resolution_text
 from nuvit_hf.cryoem.source import ParticleSource
-from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
+from nuvit_hf.cryoem.stream import ParticleStream
+from nuvit_hf.cryoem.symmetry import SymmetryCheck
 from nuvit_hf.io import InputError, Particles
 from nuvit_hf.metrics.fsc import fsc, resolution
 from nuvit_hf.models.particle_images import SURE_SIGN
@@ -55,22 +56,23 @@ def inspect_particles(particles: Particles, device: torch.device) -> tuple[Findi
         except InputError as error:
             usable = False
             (findings.problems if given else findings.notes).append(str(error))
-    if limit := particles.resolution_limit_angstrom:
-        findings.notes.append(
-            f"Beam tilt and other aberrations are not applied, so maps stop at {limit:.1f} Å at best."
-        )
 
     pictures = quick_map = None
     try:
         source = ParticleSource(particles)
+        kinds = zip(("odd", "even", "magnification"), particles.aberrations, strict=True)
+        if present := [name for name, values in kinds if values is not None]:
+            findings.facts["Aberrations"] = f"{', '.join(present)}; all are applied"
         count = min(_MOST_PARTICLES, _MOST_PIXELS // particles.common_box_size**2)
-        rows, size = sample_rows(np.arange(len(particles)), count), min(_BOX, usable_box_size(particles))
+        rows, size = sample_rows(np.arange(len(particles)), count), min(_BOX, particles.common_box_size)
         pictures = source.pictures(sample_rows(rows, _PICTURES))
         stream = ParticleStream.calibrated(particles, rows, size, device)
         sign = "light on dark" if stream.stored_light_on_dark else "dark on light"
         findings.facts["Sign"] = sign if abs(stream.sign_score) > SURE_SIGN else f"probably {sign}"
         if usable and (check := check_sample(stream, rows, size)):
             quick_map = _describe_check(check, particles.width_angstrom, findings)
+            group = SymmetryCheck(stream).suggestion() if check.poses_matter and not check.problem else None
+            findings.facts["Symmetry"] = f"{group.name}; give --symmetry {group.name}" if group else "none seen"
         elif usable:
             findings.notes.append(f"Checking the poses and CTFs takes at least {FEWEST_TO_CHECK} particles.")
         if stream.flip_note and not findings.problems:  # wrong CTFs can pass for phase flips

@@ -14,6 +14,7 @@ _COARSE_BOX = 48
 _BLUR = 0.02  # lengths are fractions of the box
 _MARGIN, _EDGE = 0.02, 0.06
 _STRONG_CHANGE = 0.2  # of its peak
+_CONTOUR_OF_PEAK = 0.25
 _FAINTEST = 0.015  # of the peak. A part that takes fifty separate places has a fiftieth of its density in each
 
 
@@ -88,3 +89,8 @@ def diameter(mask: torch.Tensor) -> float:
     """Return the width of the centred cube that holds the mask's core, as a fraction of the box."""
     core = (mask > 0.5 * mask.max()).nonzero() - len(mask) // 2
     return 2 * float(core.abs().max()) / len(mask)
+
+
+def contour_level(density: torch.Tensor) -> float:
+    """Return a level at which a map's surface shows the whole molecule. A few hot voxels do not move it."""
+    return _CONTOUR_OF_PEAK * float(density.flatten().topk(density.numel() // 5000 + 1).values[-1])

@@ -33,7 +33,21 @@ def is_narrowed(selection: Selection) -> bool:
     return has_clusters or is_cleaned or selection.get("indices") is not None
 
 
-def choose_particles(
+def choose_particles(particles: str | Path, **selection: Unpack[Selection]) -> Particles:
+    """Return the particles that meet every condition given. The conditions are the arguments of `_choose`."""
+    found, keep = _choose(particles, **selection)
+    return found.subset(keep)
+
+
+def choose_with_clusters(particles: str | Path, **selection: Unpack[Selection]) -> tuple[Particles, np.ndarray]:
+    """Return the same for a selection from a run, and the particles' `(N,)` clusters."""
+    found, keep = _choose(particles, **selection)
+    return found.subset(keep), _per_particle(Path(selection["run"] or "").expanduser(), "clusters.npy", len(found))[
+        keep
+    ]
+
+
+def _choose(
     particles: str | Path,
     *,
     indices: Indices | None = None,
@@ -43,8 +57,8 @@ def choose_particles(
     no_junk: bool | None = False,
     complement: bool | None = False,
     **files: Unpack[ParticleFiles],
-) -> Particles:
-    """Return the particles that meet every condition given.
+) -> tuple[Particles, np.ndarray]:
+    """Return the particles of the file or of the run, and the `(N,)` mask of those that are chosen.
 
     Args:
         indices: Rows of the original file, from 0, in any form that `io.indices.read_indices` takes.
@@ -71,13 +85,13 @@ def choose_particles(
     if indices is not None:
         keep &= _by_indices(found, indices)
     if complement:
-        keep = ~keep
+        keep = ~np.isin(found.rows, found.rows[keep])  # a run with symmetry holds each row several times
     if not keep.any():
         among = f"the {len(found):,} particles of {run or found.path}"
         if complement:
             raise InputError(f"The selection holds all {among}, so its complement is empty. Select fewer.")
         raise InputError(f"None of {among} meets all the conditions. Loosen one, or leave it out.")
-    return found.subset(keep)
+    return found, keep
 
 
 def _by_indices(found: Particles, indices: Indices) -> np.ndarray:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.pose_checks import require_same_frame
-from nuvit_hf.cryoem.stream import ParticleStream, centred_spectra, read_spectra, usable_box_size
+from nuvit_hf.cryoem.stream import ParticleStream, centred_spectra, read_spectra
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.particles.table import REQUIRED_FIELDS, Need, Particles
 from nuvit_hf.models.particle_batch import half_disc, to_images
@@ -74,11 +74,7 @@ class ParticleSource:
 
     def survey(self, rows: Rows) -> Survey:
         particles = self.particles
-        kind, side = (
-            ("posed_particles", usable_box_size(particles))
-            if particles.has_poses
-            else ("particles", particles.common_box_size)
-        )
+        kind, side = "posed_particles" if particles.has_poses else "particles", particles.common_box_size
         has_shifts = particles.shifts is not None and bool(particles.shifts[rows].any())
         has_ctf = all(getattr(particles, name) is not None for name in REQUIRED_FIELDS["ctf"])
         return Survey(kind, side, 1, "as_stored", False, has_shifts=has_shifts, has_ctf=has_ctf)

@@ -1,7 +1,6 @@
 """Particles from their files to whitened, centred half-disc spectra on a device, a batch at a time."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from nuvit_hf.cryoem.calibration import map_sign_score, noise_power
 from nuvit_hf.cryoem.phase_flips import marked_flips, with_phase_flips
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.particles.aberrations import EVEN, ODD, zernike_basis
 from nuvit_hf.io.particles.table import Particles
 from nuvit_hf.models.particle_batch import ParticleBatch, disc_size, from_rfft, half_disc
 from nuvit_hf.models.particle_data import CTF_FIELDS
@@ -36,14 +36,6 @@ _BATCH_POINTS = 2**24  # 200 MB
 _WEAKEST_CTF = 0.1  # below this, dividing a premultiplied image by its CTF gives mostly error
 
 logger = logging.getLogger(__name__)
-
-
-def usable_box_size(particles: Particles) -> int:
-    """Return the largest even box whose frequencies all images have and whose CTF this package models."""
-    limit, width = particles.resolution_limit_angstrom, particles.field_of_view_angstrom
-    if limit is None or width is None:
-        return particles.common_box_size
-    return min(particles.common_box_size, max(16, 2 * math.floor(width / limit)))
 
 
 def batch_size(box_size: int) -> int:
@@ -87,27 +79,49 @@ def _microscope_ctf(particles: Particles, rows: Rows, box_size: int, device: tor
     columns = {name: values[rows] for name in names if (values := getattr(particles, name)) is not None}
     if not np.any(columns.get("ctf_bfactor")):
         columns.pop("ctf_bfactor", None)
-    table, frequencies = np.stack(list(columns.values())), half_disc(box_size, device) / particles.width_angstrom
+    table, even = np.stack(list(columns.values())), particles.aberrations.even
 
     def transfer(points: torch.Tensor, members: Rows | slice) -> torch.Tensor:
-        return contrast_transfer(points, **dict(zip(columns, _tensor(table[:, members], device), strict=True)))
+        parameters = dict(zip(columns, _tensor(table[:, members], device), strict=True))
+        aberration = None if even is None else _phases(even[rows[members]], points, EVEN)
+        return contrast_transfer(points, aberration=aberration, **parameters)
 
-    if particles.magnification is None:
-        ctf = transfer(frequencies, slice(None))
-    else:
-        ctf = frequencies.new_empty(len(rows), len(frequencies))
-        matrices, groups = np.unique(particles.magnification[rows], axis=0, return_inverse=True)
-        for group, matrix in enumerate(_tensor(matrices, device)):
-            members = np.flatnonzero(groups == group)
-            ctf[torch.from_numpy(members)] = transfer(frequencies @ matrix.T, members)
-    return ctf
+    return _at_true_frequencies(transfer, particles, rows, box_size, device)
+
+
+def _at_true_frequencies(
+    evaluate: Callable[[torch.Tensor, Rows | slice], torch.Tensor],
+    particles: Particles,
+    rows: Rows,
+    box_size: int,
+    device: torch.device,
+) -> torch.Tensor:
+    """Return `(B, P)` values. `evaluate` gets `(P, 2)` frequencies in 1/Å, and the places of their rows."""
+    frequencies, magnification = (
+        half_disc(box_size, device) / particles.width_angstrom,
+        particles.aberrations.magnification,
+    )
+    if magnification is None:
+        return evaluate(frequencies, slice(None))
+    values = frequencies.new_empty(len(rows), len(frequencies))
+    matrices, groups = np.unique(magnification[rows], axis=0, return_inverse=True)
+    for group, matrix in enumerate(_tensor(matrices, device)):
+        members = np.flatnonzero(groups == group)
+        values[torch.from_numpy(members)] = evaluate(frequencies @ matrix.T, members)
+    return values
+
+
+def _phases(coefficients: NDArray[np.floating], frequencies: torch.Tensor, first_order: int) -> torch.Tensor:
+    """Return the `(B, P)` sums of Zernike polynomials with `(B, terms)` coefficients."""
+    basis = zernike_basis(frequencies.numpy(force=True), coefficients.shape[1], first_order)
+    return _tensor(coefficients, frequencies.device) @ _tensor(basis, frequencies.device)
 
 
 def _planes(particles: Particles, rows: Rows, device: torch.device) -> torch.Tensor:
     """Return the `(B, 3, 3)` rotations, stretched by any anisotropic magnification."""
     planes = np.asarray(particles.rotations)[rows]
-    if particles.magnification is not None:
-        planes[:, :2] = particles.magnification[rows].mT @ planes[:, :2]
+    if (magnification := particles.aberrations.magnification) is not None:
+        planes[:, :2] = magnification[rows].mT @ planes[:, :2]
     return _tensor(planes, device)
 
 
@@ -123,7 +137,15 @@ def centring(particles: Particles, rows: Rows, box_size: int, device: torch.devi
 
 
 def _centred(particles: Particles, rows: Rows, spectra: torch.Tensor) -> torch.Tensor:
-    return from_rfft(spectra) * centring(particles, rows, spectra.shape[1], spectra.device)
+    """Return the `(B, P)` half-disc values, with the shifts and any odd aberrations undone."""
+    size, device, odd = spectra.shape[1], spectra.device, particles.aberrations.odd
+    values = from_rfft(spectra) * centring(particles, rows, size, device)
+    if odd is None or particles.field_of_view_angstrom is None:
+        return values
+    phase = _at_true_frequencies(
+        lambda points, own: _phases(odd[rows[own]], points, ODD), particles, rows, size, device
+    )
+    return values * torch.complex(phase.cos(), -phase.sin())
 
 
 def centred_spectra(particles: Particles, rows: Rows, box_size: int, device: torch.device) -> torch.Tensor:

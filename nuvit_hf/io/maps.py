@@ -168,12 +168,27 @@ def read_map(path: str | Path, *, cube: bool = False) -> Map:
     return Map(density, pixel_size)
 
 
-def write_map(path: str | Path, density: np.ndarray, pixel_size: float | None) -> None:
+def map_origin(path: str | Path) -> np.ndarray:
+    """Return the place (x, y, z) of a map's first voxel in Å: the header's origin or, without one, its start."""
+    with open_mrc(path) as mrc:
+        header, starts = mrc.header, np.zeros(3)
+        if any(origin := header.origin.tolist()):
+            return np.array(origin)
+        axes = [int(header.mapc), int(header.mapr), int(header.maps)]
+        starts[np.subtract(axes, 1) if any(axes) else ...] = header.nxstart, header.nystart, header.nzstart
+        return starts * (header_pixel_size(path, mrc, axes=3) or 0)
+
+
+def write_map(
+    path: str | Path, density: np.ndarray, pixel_size: float | None, origin: np.ndarray | None = None
+) -> None:
     """Write `[z, y, x]` density as float32 with `pixel_size` (Å, None if unknown) in the header. Never overwrites."""
     refuse_existing(Path(path))
     with atomic_path(Path(path)) as staged, mrcfile.new(staged) as mrc:
         mrc.set_data(np.asarray(density, dtype=np.float32))
         mrc.voxel_size = pixel_size or 0.0
+        if origin is not None:
+            mrc.header.origin = tuple(origin)
 
 
 def read_mask(path: str | Path, box_size: int, pixel_size: float | None) -> np.ndarray:
@@ -186,7 +201,7 @@ def read_mask(path: str | Path, box_size: int, pixel_size: float | None) -> np.n
     if low < -MASK_OVERSHOOT or high > 1 + MASK_OVERSHOOT:
         raise InputError(
             f"{path} has values from {low:.3g} to {high:.3g}, but a mask runs from 0 to 1. "
-            "If it is a density map, make a mask from it first (relion_mask_create)."
+            "If it is a density map, make a mask from it with nuvit mask."
         )
     if high < 0.5:
         raise InputError(f"{path} is an empty mask: its largest value is {high:.3g}. Make it with a lower threshold.")

@@ -134,6 +134,7 @@ def contrast_transfer(
     phase_shift: torch.Tensor,
     ctf_bfactor: torch.Tensor | None = None,
     ctf_scale: torch.Tensor | None = None,
+    aberration: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return `scale · exp(-B s² / 4) · sin(χ + asin w)`: RELION's sign, positive at low frequency.
 
@@ -141,6 +142,7 @@ def contrast_transfer(
 
     Args:
         frequency_per_angstrom: `(P, 2)` frequencies s, ordered (x, y).
+        aberration: `(B, P)` radians to subtract from χ.
     Returns:
         `(B, P)`.
     """
@@ -156,7 +158,8 @@ def contrast_transfer(
         (phase_shift.deg2rad() + amplitude_contrast.asin(), torch.ones_like(x)),
     ]
     coefficients, shapes = zip(*terms, strict=True)
-    ctf = (torch.stack(coefficients, 1) @ torch.stack(shapes)).sin()
+    phase = torch.stack(coefficients, 1) @ torch.stack(shapes)
+    ctf = (phase if aberration is None else phase - aberration).sin()
     if ctf_bfactor is not None:
         ctf *= (-ctf_bfactor[:, None] * squared / 4).exp()
     return ctf if ctf_scale is None else ctf * ctf_scale[:, None]

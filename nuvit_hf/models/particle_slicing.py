@@ -61,7 +61,11 @@ class Stencil(NamedTuple):
     @classmethod
     def of(cls, rotations: torch.Tensor, points: torch.Tensor, box_size: int, grid_size: int) -> "Stencil":
         """Place `(P, 2)` points of the half disc of `box_size` on the planes of `(B, 3, 3)` rotations."""
-        q = rotations[:, :2].float().permute(2, 0, 1) @ (points.T * (grid_size / box_size))
+        return cls.at(rotations[:, :2].float().permute(2, 0, 1) @ (points.T * (grid_size / box_size)), grid_size)
+
+    @classmethod
+    def at(cls, q: torch.Tensor, grid_size: int) -> "Stencil":
+        """Place `(3, B, P)` frequencies (x, y, z), which are in the grid's own steps."""
         flipped = q[0] < 0
         middle = grid_size // 2
         q = (q * (1 - 2 * flipped.float())).flatten(1)

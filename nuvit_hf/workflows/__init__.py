@@ -15,6 +15,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "latents": ["embed", "volumes"],
         "lattice_simulation": ["simulate_lattices"],
         "map_comparison": ["fsc"],
+        "masking": ["mask"],
         "mri_simulation": ["simulate_mri"],
         "particle_simulation": ["simulate_particles"],
         "prediction": ["predict"],

@@ -8,21 +8,23 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from nuvit_hf.cryoem.backprojection import filter_shells, flatten_outside, fsc_gains, wiener_gains
-from nuvit_hf.cryoem.consensus import backproject_halves, backprojection_grid
 from nuvit_hf.cryoem.figures import independence_text, write_fsc
-from nuvit_hf.cryoem.masks import automatic_mask, sphere
+from nuvit_hf.cryoem.finished_maps import FinishedMaps, memory_needed
+from nuvit_hf.cryoem.masks import contour_level
+from nuvit_hf.cryoem.point_groups import PointGroup
 from nuvit_hf.cryoem.pose_checks import refuse_mix_ups
 from nuvit_hf.cryoem.reconstruction.saved import finished_record
 from nuvit_hf.cryoem.resolution import reaches_nyquist
 from nuvit_hf.cryoem.selection import Selection, choose_particles, is_narrowed
-from nuvit_hf.cryoem.sharpening import apply_b_factor, check_b_factor, flip_hand
+from nuvit_hf.cryoem.sharpening import apply_b_factor, check_b_factor
 from nuvit_hf.cryoem.stream import ParticleStream
+from nuvit_hf.cryoem.symmetry import require_symmetry
+from nuvit_hf.cryoem.uneven_resolution import directional_fsc, local_resolution
 from nuvit_hf.io import InputError, Particles
 from nuvit_hf.io.files import atomic_path, refuse_existing
-from nuvit_hf.io.maps import read_mask, write_map
+from nuvit_hf.io.maps import read_mask
 from nuvit_hf.io.particles.subsets import original_rows
-from nuvit_hf.metrics.fsc import corrected_fsc, resolution
+from nuvit_hf.metrics.fsc import resolution
 from nuvit_hf.models.devices import Device
 from nuvit_hf.models.particle_images import SURE_SIGN
 from nuvit_hf.train.hardware import choose_device, enough_memory
@@ -31,7 +33,6 @@ from nuvit_hf.train.resources import Needs
 MIN_BOX = 16
 _CHECKED_PARTICLES, _CHECKED_BOX = (450, 2400), 24  # between those counts, a quarter of the particles
 _SMALLER = "Give a smaller --box-size."
-_LEAST_SIGNAL = 0.04  # the share of a shell's power that counts as signal, however little the halves agree
 logger = logging.getLogger(__name__)
 
 
@@ -41,6 +42,7 @@ def backproject(
     out: str | Path,
     *,
     mask: str | Path | None = None,
+    symmetry: str | None = None,
     box_size: int | None = None,
     flip: bool = False,
     b_factor: float = 0.0,
@@ -52,15 +54,17 @@ def backproject(
 
     Args:
         mask: An MRC mask in the hand of the poses, in place of the automatic one.
+        symmetry: A point group to apply, such as "D2", in RELION's axes.
         box_size: Fourier-crop to this even box. By default, the images' own.
         flip: Mirror every map that is written, and the mask.
-        b_factor: In Å², for the filtered map. A negative one sharpens.
-        check_poses: Whether to stop if a sample of the images proves a mix-up of poses, shifts or CTFs.
+        b_factor: In Å², for the filtered map. A negative one sharpens. The sharpened map finds its own.
+        check_poses: Whether to stop if a sample of the images proves a mix-up of poses, shifts or CTFs, or that
+            the molecule lacks the symmetry.
         device: As for `reconstruct`.
     Returns:
         What `results.json` records, among it "resolution_angstrom" and, in words, the "independence" of the halves.
     """
-    out, device = Path(out).expanduser(), choose_device(device)
+    out, device, group = Path(out).expanduser(), choose_device(device), PointGroup.named(symmetry)
     refuse_existing(out)
     chosen = choose_particles(particles, **selection)
     chosen.require("poses", "ctf")
@@ -68,11 +72,10 @@ def backproject(
     pixel_size = width / size
     check_b_factor(b_factor, pixel_size)
     given_mask = None if mask is None else torch.from_numpy(read_mask(mask, size, pixel_size)).to(device)
-    rows = original_rows(chosen)
+    rows = np.unique(original_rows(chosen))
     band = _training_resolution(Path(run)) if (run := selection.get("run")) and is_narrowed(selection) else None
 
-    memory = 0.8 + (60 * size**3 + 30 * backprojection_grid(size) ** 3) / 1e9
-    Needs(memory, disk=20 * size**3 / 1e9).require(out, device, _SMALLER)
+    Needs(memory_needed(size), disk=28 * size**3 / 1e9).require(out, device, _SMALLER)
     stream = ParticleStream.calibrated(chosen, np.arange(len(chosen)), size, device).announced()
     half_sizes = np.bincount(stream.half_sets(stream.rows), minlength=2).tolist()
     if not min(half_sizes):
@@ -83,9 +86,13 @@ def backproject(
     if check_poses:
         count = int(np.clip(len(chosen) // 4, *_CHECKED_PARTICLES))
         refuse_mix_ups(stream, count, min(size, _CHECKED_BOX), "give --no-check-poses")
-    halves, density = _maps(stream, size)
-    weights = automatic_mask(halves) if given_mask is None else given_mask
-    curves = corrected_fsc(halves, weights)
+        require_symmetry(stream, group, "give --no-check-poses")
+    maps = FinishedMaps.of(stream, stream.rows, size, given_mask, group)
+    curves, cones = maps.curves, directional_fsc(maps.halves * maps.mask)
+    by_direction = [resolution(curve, width) for curve in cones.curves]
+    local = local_resolution(maps.halves, width, maps.resolution_angstrom)
+    filtered = maps.filtered()
+    in_molecule = local[(maps.mask > 0.5 * maps.mask.max()) & (filtered > contour_level(filtered))]
     results: dict[str, Any] = {
         "particle_file": str(chosen.path),
         "particles": len(chosen),
@@ -99,21 +106,27 @@ def backproject(
         "mask": "automatic" if mask is None else str(mask),
         "hand_flipped": flip,
         "b_factor": b_factor,
-        "resolution_angstrom": resolution(curves.corrected, width),
+        "automatic_b_factor": maps.automatic_b_factor(),
+        "symmetry": group.name,
+        "resolution_angstrom": maps.resolution_angstrom,
+        "directional_resolution_angstrom": [min(by_direction), max(by_direction)],
+        "local_resolution_angstrom": np.quantile(in_molecule.numpy(force=True), [0.05, 0.95]).tolist()
+        if len(in_molecule)
+        else None,
         "unmasked_resolution_angstrom": resolution(curves.unmasked, width),
         "limited_by_box": reaches_nyquist(curves.corrected),
     }
     results["independence"] = independence_text(results)
-    _warn(stream, results["resolution_angstrom"])
+    if abs(stream.sign_score) <= SURE_SIGN:
+        logger.warning("Warning: these particles do not show their sign clearly, so the density may be negative.")
 
-    filtered = apply_b_factor(filter_shells(density, fsc_gains(curves.corrected)), b_factor, pixel_size)
-    maps = {"map": density, "map_filtered": filtered, "half_map_1": halves[0], "half_map_2": halves[1], "mask": weights}
+    others = {"map": maps.density, "map_filtered": apply_b_factor(filtered, b_factor, pixel_size), "mask": maps.mask}
+    others |= {"map_sharpened": maps.filtered(results["automatic_b_factor"]), "local_resolution": local}
     with atomic_path(out) as folder:
         folder.mkdir()
-        for stem, volume in maps.items():
-            write_map(folder / f"{stem}.mrc", (flip_hand(volume) if flip else volume).numpy(force=True), pixel_size)
+        maps.write(folder, others, flip)
         np.save(folder / "indices.npy", rows)
-        write_fsc(folder, curves, results)
+        write_fsc(folder, curves, cones, results)
         (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n")
     return results
 
@@ -127,29 +140,6 @@ def _box_size(particles: Particles, wanted: int | None) -> int:
     return wanted or largest
 
 
-def _maps(stream: ParticleStream, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the `(2, D, D, D)` half maps and the `(D, D, D)` map of all the particles, on the images' scale.
-
-    The corners of the box, which only some views see, are flattened.
-    """
-    sums, ball = backproject_halves(stream, stream.rows, size)[0], sphere(size, stream.device)
-    halves, both = torch.stack([flatten_outside(half, ball) for half in sums.maps()[:, 0]]), sums.merged()
-    del sums
-    density = flatten_outside(both.maps(1 / wiener_gains(halves).clamp(min=_LEAST_SIGNAL) - 1)[0], ball)
-    return halves * stream.map_scale(size), density * stream.map_scale(size)
-
-
 def _training_resolution(run: Path) -> float:
     """Return the resolution in Å up to which the run's encoder saw the images."""
     return finished_record(run.expanduser())["results"]["band_resolution_angstrom"]
-
-
-def _warn(stream: ParticleStream, resolution_angstrom: float) -> None:
-    if abs(stream.sign_score) <= SURE_SIGN:
-        logger.warning("Warning: these particles do not show their sign clearly, so the density may be negative.")
-    if (limit := stream.particles.resolution_limit_angstrom) and resolution_angstrom < limit:
-        logger.warning(
-            "Warning: the file's higher-order aberrations are not applied, and may distort both half maps alike "
-            "beyond %.1f Å.",
-            limit,
-        )

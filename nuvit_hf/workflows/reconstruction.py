@@ -11,6 +11,7 @@ import torch
 
 from nuvit_hf import workflows
 from nuvit_hf.cryoem.image_checksums import ImageChecksums
+from nuvit_hf.cryoem.point_groups import PointGroup
 from nuvit_hf.cryoem.pose_checks import refuse_mix_ups
 from nuvit_hf.cryoem.reconstruction.fitting import (
     Problem,
@@ -25,7 +26,8 @@ from nuvit_hf.cryoem.reconstruction.recipe import (
 from nuvit_hf.cryoem.reconstruction.saved import REPORT, copy_first_report, first_analysis
 from nuvit_hf.cryoem.selection import choose_particles
 from nuvit_hf.cryoem.source import ParticleSource
-from nuvit_hf.cryoem.stream import ParticleStream, usable_box_size
+from nuvit_hf.cryoem.stream import ParticleStream
+from nuvit_hf.cryoem.symmetry import require_symmetry
 from nuvit_hf.io import InputError, Particles
 from nuvit_hf.io.indices import Indices
 from nuvit_hf.io.maps import read_mask
@@ -60,6 +62,7 @@ def reconstruct(
     indices: Indices | None = None,
     mask: str | Path | None = None,
     focus_mask: str | Path | None = None,
+    symmetry: str | None = None,
     seed: int | None = None,
     analysis: bool = True,
     gradient_accumulation_steps: int | None = None,
@@ -72,6 +75,7 @@ def reconstruct(
         indices: The rows of the file to use, from 0, in any form that `io.indices.read_indices` takes.
         mask: An MRC mask around the whole molecule, in place of the automatic one.
         focus_mask: An MRC mask outside which the molecule is held rigid.
+        symmetry: A point group, such as "D2". Each particle then gets a latent for each of its equivalent poses.
         analysis: Whether to go on to `analyze` once the run is saved.
         seed, gradient_accumulation_steps: Override the recipe's.
         device: Such as "cpu", "cuda", "cuda:1" or "mps". By default a GPU, if there is one.
@@ -82,23 +86,26 @@ def reconstruct(
     """
     out, accumulation = Path(out), {"gradient_accumulation_steps": gradient_accumulation_steps}
     given = read_recipe(recipe, ReconstructionRecipe, seed=seed, training=accumulation)
+    group = PointGroup.named(symmetry)
     with together(device) as chosen:
         begun, was_main = begun_recipe(out, "reconstruction", given), is_main()
         found = _open(particles, indices, **files)
-        size = min(usable_box_size(found), MAX_BOX)
+        size = min(found.common_box_size, MAX_BOX)
         pixel_size = found.width_angstrom / size
         masks = [None if x is None else torch.from_numpy(read_mask(x, size, pixel_size)) for x in (mask, focus_mask)]
-        train, validation = _split(found, begun or given)
+        train, validation = _split(group.expand(found), begun or given)
         checksums = ImageChecksums(found)
         stream = ParticleStream.calibrated(found, np.arange(len(found)), size, chosen).announced()
-        resolved = begun or _resolve(given, recipe, stream, size, len(train))
-        with claim(out, _identity(found, stream, masks), given, resolved, chosen) as record:
+        resolved = begun or _resolve(given, recipe, stream, group, size, len(train))
+        identity = _identity(found, stream, masks) | {"symmetry": group.name if len(group) > 1 else None}
+        stream.particles = group.expand(stream.particles)
+        with claim(out, identity, given, resolved, chosen) as record:
             checksums.hold_to(out, record)
             if "results" in record:
                 logger.info("%s already holds this run, finished.", out)
             else:
                 problem, config = Problem(stream, size, train, validation, *masks), resolved.config(recipe)
-                needs = reconstruction_needs(len(found), size, config, resolved.maps, analysis)
+                needs = reconstruction_needs(len(stream.rows), size, config, resolved.maps, analysis)
                 _announce(problem, resolved, needs)
                 on_main(lambda: needs.require(out, chosen, _SMALLER))
                 record = fit_reconstruction(problem, config, resolved, out, record)
@@ -106,7 +113,7 @@ def reconstruct(
                 return {}
             go_on_alone()
             if analysis:
-                _analyze_saved_run(out, chosen)
+                _analyze_saved_run(out, stream)
             return record["results"]
 
 
@@ -117,7 +124,7 @@ def _open(particles: str | Path, indices: Indices | None, **files: Unpack[Partic
         name = found.path if indices is None else f"The selection from {found.path}"
         raise InputError(f"{name} has {count} particles, but a reconstruction needs {MIN_PARTICLES}. Give more.")
     found.check_stacks()
-    if (size := usable_box_size(found)) < MIN_BOX:
+    if (size := found.common_box_size) < MIN_BOX:
         raise InputError(f"{found.path} has a box of {size} pixels, below {MIN_BOX}. Extract it with less binning.")
     return found
 
@@ -133,10 +140,15 @@ def _split(found: Particles, recipe: ReconstructionRecipe) -> tuple[Rows, Rows]:
 
 
 def _resolve(
-    given: ReconstructionRecipe, origin: SettingsSource, stream: ParticleStream, size: int, count: int
+    given: ReconstructionRecipe,
+    origin: SettingsSource,
+    stream: ParticleStream,
+    group: PointGroup,
+    size: int,
+    count: int,
 ) -> ReconstructionRecipe:
     """Complete a new run's recipe for `count` training particles, once their poses have passed the checks."""
-    looks_mixed = given.data.check_poses and on_main(lambda: _check_poses(stream, size))
+    looks_mixed = given.data.check_poses and on_main(lambda: _check_poses(stream, group, size))
     many_species = looks_mixed if given.data.many_species is None else given.data.many_species
     pixel_size = stream.particles.width_angstrom / size
     defaults = reconstruction_defaults(size, pixel_size, count, stream.device, given.model, many_species)
@@ -147,9 +159,10 @@ def _resolve(
     return recipe
 
 
-def _check_poses(stream: ParticleStream, size: int) -> bool:
-    """Stop at a mix-up of poses, shifts or CTFs, and tell whether the particles look like many species."""
+def _check_poses(stream: ParticleStream, group: PointGroup, size: int) -> bool:
+    """Stop at wrong poses, shifts, CTFs or symmetry, and tell whether the particles look like many species."""
     check = refuse_mix_ups(stream, _CHECKED_PARTICLES, min(size, _CHECKED_BOX), "set data.check_poses: false")
+    require_symmetry(stream, group, "set data.check_poses: false")
     return bool(check and check.many_species)
 
 
@@ -167,17 +180,15 @@ def _identity(found: Particles, stream: ParticleStream, masks: list[torch.Tensor
 def _announce(problem: Problem, recipe: ReconstructionRecipe, needs: Needs) -> None:
     stream, size, found = problem.stream, problem.box_size, problem.stream.particles
     pixel_size = found.width_angstrom / size
-    logger.info("Data: %s particles, box %d at %.3g Å", f"{len(found):,}", size, pixel_size)
-    if size < found.common_box_size - 1 and size < MAX_BOX:
-        logger.warning(
-            "The maps stop at %.1f Å, where aberrations that are not applied begin to matter.", 2 * pixel_size
-        )
+    images = len(np.unique(found.image_ids))
+    copies = f" in {len(found):,} poses" if images < len(found) else ""
+    logger.info("Data: %s particles%s, box %d at %.3g Å", f"{images:,}", copies, size, pixel_size)
     logger.info("Device: %s. The run needs %s.", stream.device, needs)
     logger.info("Recipe:\n%s", recipe.as_yaml(compact=True).rstrip())
     logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
 
 
-def _analyze_saved_run(out: Path, device: torch.device) -> None:
+def _analyze_saved_run(out: Path, stream: ParticleStream) -> None:
     """Make whichever of the first analysis and the copy of its report is missing."""
     if (first_analysis(out) / REPORT).is_file():
         if not (out / REPORT).is_file():
@@ -185,9 +196,11 @@ def _analyze_saved_run(out: Path, device: torch.device) -> None:
         return
     release_freed_memory()
     try:
-        workflows.analyze(out, device=device)
+        workflows.analyze(out, particles=stream, device=stream.device)
     except BaseException:
         logger.warning(
-            "The model and latents are saved. To repeat the analysis: nuvit analyze %s", shlex.quote(str(out))
+            "The model and latents are saved. To repeat the analysis: nuvit analyze %s --particles %s",
+            shlex.quote(str(out)),
+            shlex.quote(str(stream.particles.path)),
         )
         raise

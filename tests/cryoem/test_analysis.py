@@ -97,6 +97,11 @@ def test_each_cluster_has_its_count_and_the_true_map_of_its_particles(run, truth
         state = np.argmin([np.linalg.norm(density - truth(state)) for state in range(3)])
         assert state == np.bincount(classes[clusters == number]).argmax()
         found.add(state)
+        own = run.analysis / f"backprojected/cluster_{number:03d}"
+        for name in ("half1", "half2", "map_sharpened"):
+            density = mrcfile.read(own / f"{name}.mrc")
+            assert np.argmin([np.linalg.norm(density - truth(other)) for other in range(3)]) == state
+        assert 16 < table.resolution_angstrom[number - 1] < 30
     assert found == {0, 1, 2}
 
 
@@ -118,7 +123,9 @@ def test_plots_come_with_tables_and_names_stay_text_in_them_and_in_the_script(ru
     assert set(run.table.optics_group) == {"'" + GROUPS[0], GROUPS[1]} and set(run.table["stack"]) == {"'" + STACK_NAME}
     script = (run.analysis / "view.cxc").read_text()
     opened = {path for pattern in re.findall(r"(?m)^open (\S+)", script) for path in run.analysis.glob(pattern)}
-    assert opened == set(run.analysis.rglob("*.mrc")) and not set(script) & set("<\"'=")
+    assert opened == {x for x in run.analysis.rglob("*.mrc") if "backprojected" not in x.parts} and not set(
+        script
+    ) & set("<\"'=")
     assert re.search(r"(?m)^vseries play (#\d+)", script)[1] == re.search(r"trajectories/clusters.* (#\d+)", script)[1]
 
 
@@ -170,7 +177,7 @@ def rigid(project, tmp_path_factory):
     subset, recipe = star.with_name("subset.star"), RECIPE | {"training": {"epochs": 1, "batch_size": 64}}
     select(star, subset, indices=np.arange(100, 600))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workflows, "analyze", lambda run, device: 1 / 0)
+        patch.setattr(workflows, "analyze", lambda run, particles, device: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             reconstruct(subset, out, recipe, indices=np.arange(100, 600, 2))
         patch.undo()
@@ -264,11 +271,86 @@ def test_the_report_in_a_browser(run, open_report):
     drag(page, on_screen(page, corners))
     with page.expect_download() as download:
         page.click("#download")
-    polygon = np.array(page.evaluate("[nuvit.region.polygon.x, nuvit.region.polygon.y]")).T
+    polygon = np.array(page.evaluate("[...'xy'].map((axis) => nuvit.region.outlines[0].polygon[axis])")).T
     np.testing.assert_allclose(polygon, corners, atol=0.1)
     chosen = np.loadtxt(download.value.path(), int)
     assert len(set(chosen) ^ set(KEPT[Polygon(polygon).contains_points(places)])) <= 1  # coordinates have 16 bits
     assert len(chosen) > len(drawn) and page.inner_text("#selection") == f"{len(chosen):,} of 1,400 particles selected"
+
+
+def downloaded(page, button):
+    with page.expect_download() as download:
+        page.click(button)
+    return download.value.path()
+
+
+def test_regions_add_up_and_outlast_a_click_that_slips(run, open_report):
+    page, places = open_report(run.out / "report.html"), run.table[["pc1", "pc2"]].to_numpy()
+    page.select_option("#view", "PCA 1 and 2")
+    centres, expected = (
+        pd.read_csv(run.analysis / "plots/clusters.csv")[["pc1", "pc2"]].to_numpy(),
+        np.zeros(1400, bool),
+    )
+    for centre in centres[:2]:
+        drag(page, on_screen(page, centre + 0.2 * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])))
+        expected |= (np.abs(places - centre) < 0.2).all(1)
+        page.wait_for_timeout(500)  # or the next press would be a double click's
+        page.keyboard.down("Shift")
+    page.keyboard.up("Shift")
+    x, y = on_screen(page, centres[2:])[0]
+    drag(page, [(x, y), (x + 2, y + 1), (x + 4, y + 3)])
+    assert "cluster 3" in page.inner_text("#state:has-text('Particle')")
+    chosen, others = (np.loadtxt(downloaded(page, button), int) for button in ("#download", "#others"))
+    assert (
+        len(set(chosen) ^ set(KEPT[expected])) < 0.15 * expected.sum() and sorted([*chosen, *others]) == KEPT.tolist()
+    )
+    page.mouse.dblclick(*on_screen(page, centres[:1])[0])
+    page.wait_for_selector("#others[disabled]")
+    assert page.evaluate("plot.layout.shapes.length") == 0
+    page.select_option("#colour", "contrast")
+    assert page.text_content("#plot .cbtitle") == "Contrast"
+
+
+def test_the_map_plays_keeps_its_view_and_is_saved(run, open_report):
+    page = open_report(run.out / "report.html")
+    distance = "Math.hypot(...Object.values(map.layout.scene.camera.eye))"
+    first, scrolled = page.evaluate(distance), page.evaluate("scrollY")
+    page.hover("#map")
+    page.mouse.wheel(0, 60)
+    page.wait_for_function(f"scrollY > {scrolled}")
+    page.click("#closer")
+    page.click("#keep")
+    consensus = page.evaluate("[...nuvit.density]")
+    page.click("#play")
+    page.wait_for_function("nuvit.picked === nuvit.data.trajectories[0][1][2]")
+    page.click("#play")
+    assert page.evaluate(distance) == pytest.approx(first / 1.25, rel=1e-3)
+    assert page.evaluate("[...nuvit.kept]") == consensus != page.evaluate("[...nuvit.density]")
+    assert page.locator("#kept canvas").count() and page.evaluate(
+        "kept.layout.scene.camera.eye.y == map.layout.scene.camera.eye.y"
+    )
+    front = page.evaluate("map.data[0].intensity")
+    page.evaluate("nuvit.surfaces.look({...nuvit.surfaces.camera, eye: {x: 1.2, y: 0, z: 0}})")
+    x, lit = (np.array(page.evaluate(f"map.data[0].{name}")) for name in ("x", "intensity"))
+    assert lit[x.argmax()] > 0.8 and np.abs(lit - front).mean() > 0.1
+    page.click("#reset")
+    assert page.evaluate(distance) == pytest.approx(first, rel=1e-3)
+    assert mrcfile.validate(path := downloaded(page, "#mrc"))
+    with mrcfile.open(path) as mrc:
+        np.testing.assert_allclose(mrc.data.ravel(), page.evaluate("[...nuvit.density]"), atol=1e-6)
+        assert mrc.voxel_size.x == 8 and mrc.header.origin.x == 8 * (12 - len(mrc.data) // 2)
+    assert downloaded(page, "#picture").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_cluster_is_written_at_once_and_the_variance_gives_a_focus_mask(run, truth, tmp_path):
+    select(run.star, tmp_path / "all", run=run.out, each_cluster=True)
+    for number, name in enumerate(["junk", "cluster_001", "cluster_002", "cluster_003"]):
+        assert np.load(tmp_path / f"all/{name}.star.indices.npy").tolist() == KEPT[run.table.cluster == number].tolist()
+        assert len(starfile.read(tmp_path / f"all/{name}.star")["particles"]) == (run.table.cluster == number).sum()
+    workflows.mask(run.out, tmp_path / "focus.mrc", extend=0)
+    focus, spread = mrcfile.read(tmp_path / "focus.mrc"), np.std([truth(state) for state in range(3)], 0)
+    assert focus[spread > 0.7 * spread.max()].min() == 1 and focus[12, 12, 12] < 0.1
+    assert "nuvit mask" in (run.out / "report.html").read_text()
 
 
 def test_a_rigid_molecules_report_offers_only_junk_and_works_without_webgl(rigid, open_report, browser):

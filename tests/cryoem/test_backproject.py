@@ -43,7 +43,7 @@ def test_the_halves_follow_the_file(star, truth, tmp_path):
     assert results["half_sizes"] == np.bincount(states(star))[1:].tolist() and not results["light_on_dark"]
     assert "are independent if" in results["independence"]
     for state in range(2):
-        assert correlation(mrcfile.read(tmp_path / "out" / f"half_map_{state + 1}.mrc"), truth(state)) > 0.95
+        assert correlation(mrcfile.read(tmp_path / "out" / f"half{state + 1}.mrc"), truth(state)) > 0.95
     assert correlation(mrcfile.read(tmp_path / "out" / "map.mrc"), truth(0) + truth(1)) > 0.95
 
 

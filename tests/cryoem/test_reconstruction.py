@@ -70,7 +70,7 @@ def test_the_run_folder_is_a_model(run):
     outputs = model(**inputs)
     np.testing.assert_allclose(outputs.latents.detach(), np.load(out / "z.npy")[:70], atol=1e-4)
     assert outputs.loss < 0
-    assert fsc(out / "half_map_1.mrc", out / "half_map_2.mrc", mask=out / "mask.mrc")["resolution_0.5"] < 25
+    assert fsc(out / "half1.mrc", out / "half2.mrc", mask=out / "mask.mrc")["resolution_0.5"] < 25
     with pytest.raises(InputError, match="needs a NUViTForImageClassification"):
         predict(out, star)
 

@@ -170,7 +170,7 @@ def test_disk_and_memory_are_checked_before_anything_is_written(finished, tmp_pa
 
 def test_an_fsc_that_never_falls_is_said_to_reach_nyquist(finished, project, tmp_path):
     run = finished / "run"
-    halves = [run / "half_map_1.mrc", run / "half_map_2.mrc"]
+    halves = [run / "half1.mrc", run / "half2.mrc"]
     assert command("fsc", *halves).count("reaches Nyquist") == 2
     assert "reaches Nyquist" in command("backproject", finished, "--out", tmp_path / "map")
     assert "reaches Nyquist" in (run / "report.html").read_text()

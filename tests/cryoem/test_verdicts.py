@@ -138,7 +138,8 @@ def test_the_tests_power_grows_with_the_particles_but_a_trifle_never_passes():
     def passes(count, excess):
         rng = np.random.default_rng(0)
         folds = [
-            (rng.normal(size=(count, 2)) * [(1 + excess) ** 0.5, 1], rng.normal(size=(count, 2))) for _ in range(2)
+            (rng.normal(size=(count, 2)) * [(1 + excess) ** 0.5, 1], rng.normal(size=(count, 2)), np.arange(count) + x)
+            for x in (0, count)
         ]
         return judge(folds).axes
 

@@ -123,9 +123,9 @@ def backprojection(device, folder):
     def compute(device, out):
         results = workflows.backproject(star, out, b_factor=-50, flip=True, device=device)
         return {
-            "maps": [mrcfile.read(out / f"{name}.mrc") for name in ("map", "map_filtered", "half_map_1")],
+            "maps": [mrcfile.read(out / f"{name}.mrc") for name in ("map", "map_filtered", "half1")],
             "resolution": results["resolution_angstrom"],
-            "fsc": workflows.fsc(out / "half_map_1.mrc", out / "half_map_2.mrc", device=device)["fsc"],
+            "fsc": workflows.fsc(out / "half1.mrc", out / "half2.mrc", device=device)["fsc"],
         }
 
     return _beside_the_cpu(compute, device, folder)

@@ -77,7 +77,7 @@ def reconstruction_answers(scratch):
         "variance": profile(scratch / "analysis" / "variance.mrc"),
         "select": np.load(scratch / "kept.npy").tolist(),
         "backproject": [subset["half_sizes"], subset["resolution_angstrom"], profile(scratch / "subset" / "map.mrc")],
-        "fsc": workflows.fsc(f"{run}/half_map_1.mrc", f"{run}/half_map_2.mrc", mask=f"{run}/mask.mrc")["fsc"],
+        "fsc": workflows.fsc(*sorted(Path(run).glob("half*.mrc")), mask=f"{run}/mask.mrc")["fsc"],
     }
 
 

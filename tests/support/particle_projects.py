@@ -34,6 +34,8 @@ def write_project(
     flipped=False,
     stretch=None,
     body=None,
+    odd=lambda s, angle: 0,
+    even=lambda s, angle: 0,
     edit=None,
     **columns,
 ):
@@ -45,12 +47,16 @@ def write_project(
     seen = k if stretch is None else k @ np.transpose(stretch)
     s2 = (seen**2).sum(-1) / PIXEL**2
     chi = np.pi * 0.019687 * defocus[:, None, None] * s2 - np.pi / 2 * 2.7e7 * 0.019687**3 * s2**2
+    polar = np.sqrt(s2), np.arctan2(seen[..., 1], seen[..., 0])
+    chi, waves_phase = chi - even(*polar), np.exp(1j * odd(*polar))
     ctf = (0.99**0.5 * np.sin(chi) + 0.1 * np.cos(chi)) * np.exp(-columns.get("rlnCtfBfactor", 0) * s2 / 4)
     ctf *= columns.get("rlnCtfScalefactor", 1)
     positions = np.stack([atoms(state) if body is None else body for state in labels]) @ rotations.as_matrix()[:, :2].mT
     waves = np.exp(-2j * np.pi * np.einsum("yxd,nad->nyxa", seen, positions)).sum(-1)
     waves *= np.exp(-2j * np.pi * np.einsum("yxd,nd->nyx", k, BOX // 2 - shifts))
-    spectra = waves * np.exp(-2 * (np.pi * BLOB) ** 2 * (seen**2).sum(-1)) * (np.abs(ctf) if flipped else ctf)
+    spectra = (
+        waves_phase * waves * np.exp(-2 * (np.pi * BLOB) ** 2 * (seen**2).sum(-1)) * (np.abs(ctf) if flipped else ctf)
+    )
     spectra += np.fft.fft2(rng.normal(0, noise, spectra.shape))
     images = np.fft.ifft2(spectra * ctf if premultiplied else spectra).real * gain
 

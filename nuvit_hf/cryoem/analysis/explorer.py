@@ -15,7 +15,7 @@ from PIL import Image
 from plotly.offline import get_plotlyjs
 
 from nuvit_hf.cryoem.analysis.findings import LABELS, Analysis
-from nuvit_hf.cryoem.analysis.plots import MOST_NUMBERED, PALETTE
+from nuvit_hf.cryoem.analysis.plots import JUNK_COLOUR, MOST_NUMBERED, PALETTE
 from nuvit_hf.train.rows import sample_rows
 
 _DRAWN = 25_000
@@ -46,7 +46,10 @@ def _colouring(column: pd.Series) -> dict[str, Any]:
         ends = np.quantile(column, (0.005, 0.995)).tolist()
         return {"label": LABELS[str(column.name)], "values": _pack(column), "range": ends}
     names = list(map(str, column.cat.categories))
-    return {"label": LABELS[str(column.name)], "values": _pack(column.cat.codes), "names": names}
+    colours = [PALETTE[code % len(PALETTE)] for code in range(len(names))]
+    if column.name == "cluster" and names[0] == "0":
+        names, colours = ["junk", *names[1:]], [JUNK_COLOUR, *colours[:-1]]
+    return {"label": LABELS[str(column.name)], "values": _pack(column.cat.codes), "names": names, "colours": colours}
 
 
 def _sprite(images: NDArray[np.uint8]) -> str:
@@ -61,10 +64,12 @@ def _sprite(images: NDArray[np.uint8]) -> str:
 def _page_data(findings: Analysis) -> dict[str, Any]:
     (latents, table, thumbnails), preview = findings.particles, findings.preview
     centres = findings.states.space.centres if findings.states else np.zeros(0, np.int64)
-    drawn = np.unique(np.concatenate([sample_rows(np.arange(len(table)), _DRAWN), thumbnails.positions, centres]))
+    paths = findings.states.space.trajectories if findings.states else {}
+    sample = sample_rows(np.arange(len(table)), _DRAWN)
+    drawn = np.unique(np.concatenate([sample, thumbnails.positions, centres, *paths.values()]))
     views = {name: pair for name, pair in _VIEWS.items() if set(pair) <= set(table)}
     if "pc1" in table and "pc2" not in table:
-        views = {"PCA 1": ("pc1", "residual")} | views
+        views = {"PCA 1": ("pc1", "match")} | {name: pair for name, pair in views.items() if name != "UMAP"}
     axes = table[sorted({name for pair in views.values() for name in pair})]
     axes = axes.assign(residual=table["residual"].clip(upper=_HIGHEST_RESIDUAL * table["residual"].median()))
     bits = int(np.clip(_COORDINATE_BITS // axes.size, 10, 16))
@@ -79,7 +84,7 @@ def _page_data(findings: Analysis) -> dict[str, Any]:
         "varies": bool(findings.states),
         "centres": np.searchsorted(drawn, centres).tolist() if len(centres) <= MOST_NUMBERED else [],
         "colours": [(name, _colouring(shown[name])) for name in colours if findings.states or name != "cluster"],
-        "palette": PALETTE,
+        "trajectories": [(name, np.searchsorted(drawn, frames).tolist()) for name, frames in paths.items()],
         "thumbnails": {
             "points": _pack(np.searchsorted(drawn, thumbnails.positions)),
             "size": thumbnails.images.shape[1],
@@ -87,6 +92,8 @@ def _page_data(findings: Analysis) -> dict[str, Any]:
         },
         "maps": {
             "size": preview.basis.shape[1],
+            "pixelSize": preview.pixel_size,
+            "origin": preview.origin,
             "level": findings.contour_level,
             "consensus": _pack(preview.basis[0]),
             "changes": [_pack(change, 8) for change in preview.basis[1:]],

@@ -22,6 +22,7 @@ Positions = NDArray[np.int64]
 _CLUSTERED, _NODES, _SMOOTHING = 50_000, 1500, 15
 _HOP_POWER = 3  # many short hops then cost less than one long one, so paths keep to where the particles are
 _LONGEST_HOP = 3  # in median hops. A gap counts as no longer than this when the frames are spaced
+_UMAP_BLUR = 0.1  # of the latents' spread. UMAP would curl up a thread as thin as prototypes make
 _ENDS = (0.03, 0.97)
 
 
@@ -72,7 +73,8 @@ class LatentSpace(NamedTuple):
         if len(numbers) > 1:
             stops = {"clusters": pca[centres[np.subtract(numbers, 1)]]} | stops
         trajectories = {name: kept[paths.through(points, frames)] for name, points in stops.items()}
-        return cls(pca, axes.explained_variance_ratio_, umap_layout(pca), labels, centres, trajectories)
+        blur = np.random.default_rng(0).normal(0, _UMAP_BLUR * pca[good].std(), pca.shape).astype(np.float32)
+        return cls(pca, axes.explained_variance_ratio_, umap_layout(pca + blur), labels, centres, trajectories)
 
 
 def _sample(latents: Latents, count: int) -> Latents:

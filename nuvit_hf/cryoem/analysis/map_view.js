@@ -3,7 +3,7 @@
 
 const HAS_WEBGL = Boolean(document.createElement("canvas").getContext("webgl"));
 
-/** Return the mean over `latents` of the weights of the changes, as `models/state_maps.py` defines them. */
+/** Return the mean over `latents` of the weights of the changes, as `models/particle_maps.py` defines them. */
 function changeWeights({ anchors, width, mixing, changes }, latents) {
   const shares = new Float64Array(anchors.length);
   for (const latent of latents) {
@@ -64,19 +64,87 @@ function isosurface(density, size, level) {
   return mesh;
 }
 
-function drawSurface(element, density, size, level) {
-  if (!HAS_WEBGL) {
-    element.textContent = "This browser has no WebGL, so the map cannot be turned. Its projections are below.";
-    return;
+/** Return how squarely each vertex of a mesh faces the camera, from 0 to 1. plotly's own light does not follow it. */
+function shading({ x, y, z, i, j, k }, { eye, center }) {
+  const normals = [x, y, z].map(() => new Float32Array(x.length));
+  i.forEach((a, face) => {
+    const [u, v] = [j[face], k[face]].map((corner) => [x, y, z].map((values) => values[corner] - values[a]));
+    normals.forEach((normal, axis) => {
+      const [p, q] = [(axis + 1) % 3, (axis + 2) % 3];
+      for (const corner of [a, j[face], k[face]]) normal[corner] += u[p] * v[q] - u[q] * v[p];
+    });
+  });
+  const view = [..."xyz"].map((axis) => eye[axis] - center[axis]);
+  return x.map((_, vertex) => {
+    const normal = normals.map((values) => values[vertex]);
+    const facing = normal.reduce((sum, value, axis) => sum + value * view[axis], 0);
+    return Math.abs(facing) / (Math.hypot(...normal) * Math.hypot(...view) || 1);
+  });
+}
+
+const firstCamera = () => ({ eye: { x: 0.3, y: -1.1, z: 0.2 }, up: { x: 0, y: 0, z: 1 }, center: { x: 0, y: 0, z: 0 } });
+
+/** Surfaces that share one camera, which outlasts a change of map. */
+class Surfaces {
+  constructor(frame, size) {
+    Object.assign(this, { size, camera: firstCamera(), elements: new Set() });
+    const scroll = (event) => {
+      event.stopPropagation(); // plotly would keep the page from scrolling
+      if (!event.ctrlKey && !event.metaKey) return;
+      event.preventDefault();
+      this.zoom(event.deltaY > 0 ? 1.1 : 1 / 1.1);
+    };
+    frame.addEventListener("wheel", scroll, { capture: true, passive: false });
   }
-  const axis = () => ({ visible: false, range: [0, size - 1], showspikes: false });
-  const camera = { eye: { x: 0.3, y: -1.1, z: 0.2 } };
-  const lighting = { ambient: 0.45, diffuse: 0.7, specular: 0.15 };
-  const look = { color: "#7aa6da", lighting, lightposition: { x: 0, y: 0, z: 0 }, hoverinfo: "skip" };
-  const trace = { type: "mesh3d", ...isosurface(density, size, level), ...look };
-  const scene = { xaxis: axis(), yaxis: axis(), zaxis: axis(), aspectmode: "cube", dragmode: "orbit", hovermode: false, camera };
-  const layout = { scene, margin: { l: 0, r: 0, t: 0, b: 0 }, uirevision: true }; // a new map keeps the view
-  return Plotly.react(element, [trace], layout, { displayModeBar: false, responsive: true });
+
+  async draw(element, density, level, [dark, bright]) {
+    if (!HAS_WEBGL) {
+      element.textContent = "This browser has no WebGL, so the map cannot be turned. Its projections are below.";
+      return;
+    }
+    const axis = () => ({ visible: false, range: [0, this.size - 1], showspikes: false });
+    const mesh = isosurface(density, this.size, level);
+    const lighting = { ambient: 1, diffuse: 0, specular: 0, fresnel: 0 };
+    const colours = { intensity: shading(mesh, this.camera), cmin: 0, cmax: 1, colorscale: [[0, dark], [1, bright]] };
+    const trace = { type: "mesh3d", ...mesh, ...colours, lighting, showscale: false, hoverinfo: "skip" };
+    const axes = { xaxis: axis(), yaxis: axis(), zaxis: axis(), aspectmode: "cube" };
+    const scene = { ...axes, dragmode: "orbit", hovermode: false, camera: structuredClone(this.camera) };
+    const layout = { scene, margin: { l: 0, r: 0, t: 0, b: 0 } };
+    await Plotly.react(element, [trace], layout, { displayModeBar: false, responsive: true, scrollZoom: false });
+    if (this.elements.has(element)) return;
+    this.elements.add(element);
+    element.on("plotly_relayout", (change) => change["scene.camera"] && this.look(change["scene.camera"]));
+  }
+
+  /** Move the camera of every surface, and the light with it. */
+  look(camera) {
+    if (JSON.stringify(camera) === JSON.stringify(this.camera)) return;
+    this.camera = structuredClone(camera);
+    const update = (element) =>
+      Plotly.update(element, { intensity: [shading(element.data[0], camera)] }, { "scene.camera": structuredClone(camera) });
+    return Promise.all([...this.elements].filter((element) => !element.hidden).map(update));
+  }
+
+  zoom(factor) {
+    const { eye, center } = this.camera;
+    const moved = Object.fromEntries([..."xyz"].map((axis) => [axis, center[axis] + factor * (eye[axis] - center[axis])]));
+    return this.look({ ...this.camera, eye: moved });
+  }
+}
+
+/** Return a map as an MRC2014 file of 32-bit floats. */
+function mrcFile(density, { size, pixelSize, origin }) {
+  const header = new ArrayBuffer(1024);
+  const [integers, floats] = [new Int32Array(header), new Float32Array(header)];
+  const mean = density.reduce((sum, value) => sum + value, 0) / density.length;
+  const variance = density.reduce((sum, value) => sum + (value - mean) ** 2, 0) / density.length;
+  integers.set([size, size, size, 2, 0, 0, 0, size, size, size]);
+  floats.fill(size * pixelSize, 10, 13).fill(90, 13, 16).fill(origin, 49, 52);
+  integers.set([1, 2, 3], 16);
+  floats.set([density.reduce((a, b) => Math.min(a, b)), density.reduce((a, b) => Math.max(a, b)), mean], 19);
+  [integers[22], integers[27], floats[54]] = [1, 20140, Math.sqrt(variance)];
+  new Uint8Array(header).set([...new TextEncoder().encode("MAP "), 0x44, 0x44], 208);
+  return new Blob([header, density]);
 }
 
 /** Draw the sums along z, y and x, with y or z upwards. */

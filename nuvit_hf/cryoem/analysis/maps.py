@@ -17,19 +17,20 @@ from nuvit_hf.models.transform import crop_volume, fourier_resize
 from nuvit_hf.train.resources import release_freed_memory
 
 _PREVIEW_VOXELS, _PREVIEW_BOX = 4e6, 64
-_CONTOUR_OF_PEAK = 0.25
 
 
 class Preview(NamedTuple):
     """Every state's map, small: `basis[0]` plus the rest weighted by `kernel_weights(latent, anchors, width) @ mixing`.
 
-    `basis` is `(1 + J, d, d, d)`, trimmed to the mask.
+    `basis` is `(1 + J, d, d, d)`, trimmed to the mask. Its `pixel_size` and the place of its first voxel are in Å.
     """
 
     basis: torch.Tensor
     anchors: torch.Tensor
     width: torch.Tensor
     mixing: torch.Tensor
+    pixel_size: float
+    origin: float
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class StyledMaps:
         basis = torch.empty(1 + count, size, size, size)
         for number, volume in enumerate(chain([self.consensus()], self._changes(torch.eye(count)))):
             basis[number] = fourier_resize(volume[inside], size, 3)
-        return Preview(basis, *(x.cpu() for x in (self.maps.anchors, self.maps.width, self.maps.mixing)))
+        anchors, width, mixing = (x.cpu() for x in (self.maps.anchors, self.maps.width, self.maps.mixing))
+        pixel_size = self.pixel_size * (self.box_size - 2 * margin) / size
+        return Preview(basis, anchors, width, mixing, pixel_size, margin * self.pixel_size)
 
     def _styled(self, volume: torch.Tensor) -> torch.Tensor:
         return apply_b_factor(self.place(volume), self.b_factor, self.pixel_size)
@@ -88,11 +91,6 @@ class StyledMaps:
         for row in weights.to(inside.device):
             change = row.new_zeros(inside.shape).masked_scatter(inside, row @ self.maps.changes)
             yield self._styled(crop_volume(change, len(support)) * support)
-
-
-def contour_level(density: torch.Tensor) -> float:
-    """Return a level at which a map's surface shows the whole molecule. A few hot voxels do not move it."""
-    return _CONTOUR_OF_PEAK * float(density.flatten().topk(density.numel() // 5000 + 1).values[-1])
 
 
 def write_numbered(

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from nuvit_hf.cryoem.analysis.chimerax import chimerax_script
 from nuvit_hf.cryoem.analysis.findings import Analysis, StateResults
 from nuvit_hf.cryoem.analysis.latent_space import LatentSpace
-from nuvit_hf.cryoem.analysis.maps import StyledMaps, contour_level, write_numbered
+from nuvit_hf.cryoem.analysis.maps import StyledMaps, write_numbered
+from nuvit_hf.cryoem.masks import contour_level
 from nuvit_hf.cryoem.reconstruction.saved import INDICES, JUNK_FILE, OUTLIER_SCORE, ParticleResults
 from nuvit_hf.io.maps import read_map, write_map
 from nuvit_hf.io.tables import write_csv

@@ -14,6 +14,7 @@ from transformers import set_seed
 from nuvit_hf.cryoem.backprojection import HalfMaps
 from nuvit_hf.cryoem.consensus import Consensus, backproject_halves
 from nuvit_hf.cryoem.masks import resize_mask, sphere
+from nuvit_hf.cryoem.point_groups import PointGroup
 from nuvit_hf.cryoem.projection import VolumeStart, nuisance_volumes
 from nuvit_hf.cryoem.reconstruction.band import Band
 from nuvit_hf.cryoem.reconstruction.embedding import add_prototypes, embed_band
@@ -212,10 +213,12 @@ def fit_reconstruction(
 
     latents = model.set_state_maps(buffers).on_axes(embedding.latents.to(model.device)).cpu()
     states = species_states(latents.numpy(), is_good) if varies and many_species else screening.states
+    copies = len(PointGroup.named(record.get("symmetry")))
     curve, consensus_resolution = describe_consensus(consensus, width)
     results = {
         **screening.results,
-        "junk_particles": int((imaging.junk > JUNK).sum()),
+        "tested_particles": screening.results["tested_particles"] // copies,
+        "junk_particles": round((imaging.junk > JUNK).sum() / copies),
         "states": states.summary(imaging.good, int(groups.units.max()) + 1) if states else [],
         "band_resolution_angstrom": 2 * width / config.image_size,
         "light_on_dark": stream.stored_light_on_dark,
@@ -226,7 +229,7 @@ def fit_reconstruction(
         **progress,
     }
     finished = record | {"history": history, "results": results, "consensus_fsc": curve}
-    finished["particle_file"] = describe_file(stream.particles)
+    finished["particle_file"] = describe_file(stream.particles.subset(stream.rows[::copies]))
     processor = NUViTImageProcessor.from_config(config, particle_calibration=asdict(stream.calibration))
     with finishing(out, finished, recipe, model, processor) as scratch:
         write_results(scratch, embedding._replace(latents=latents), measures, states, consensus, stream)

@@ -6,6 +6,7 @@ import torch
 from pydantic import Field
 
 from nuvit_hf.cryoem.consensus import backprojection_grid
+from nuvit_hf.cryoem.finished_maps import memory_needed
 from nuvit_hf.models.configuration_nuvit import TOKENIZERS, NUViTConfig
 from nuvit_hf.models.particle_slicing import even_size
 from nuvit_hf.train.defaults import encoder_settings, image_model, image_row, schedule
@@ -89,10 +90,13 @@ def reconstruction_defaults(
     return recipe | {"guide_volumes": has_spokes and model.get("decoder_kind", "grid") == "grid"}
 
 
-def analysis_needs(count: int, full_box: int, box: int, frame_box: int, clusters: int, frames: int) -> Needs:
+def analysis_needs(
+    count: int, full_box: int, box: int, frame_box: int, clusters: int, frames: int, backprojects: bool
+) -> Needs:
     """Return what it takes to analyse a run at `full_box` into maps of `box` and three trajectories of `frame_box`."""
-    maps = 4 * ((clusters + 2) * box**3 + 3 * frames * frame_box**3)
-    return Needs(1.0 + (62 * full_box**3 + 300 * count) / 1e9, 0.03 + (maps + 400 * count) / 1e9)
+    maps = 4 * ((clusters * (1 + 3 * backprojects) + 2) * box**3 + 3 * frames * frame_box**3)
+    memory = max(1.0 + 62 * full_box**3 / 1e9, backprojects * (memory_needed(box) + 22 * full_box**3 / 1e9))
+    return Needs(memory + 300 * count / 1e9, 0.03 + (maps + 400 * count) / 1e9)
 
 
 def reconstruction_needs(count: int, box: int, config: NUViTConfig, maps: MapOptions, analysis: bool) -> Needs:
@@ -113,5 +117,5 @@ def reconstruction_needs(count: int, box: int, config: NUViTConfig, maps: MapOpt
         + saved(40 * changes, change_box)
     )
     results = 19 * box**3 + 2 * changes + 200 * count
-    later = analysis_needs(count, box, box, change_box, CLUSTERS, FRAMES).disk if analysis else 0
+    later = analysis_needs(count, box, box, change_box, CLUSTERS, FRAMES, True).disk if analysis else 0
     return Needs(1.2 + memory / 1e9, results / 1e9 + max(0.03 + checkpoints / 1e9, later), cropped / 1e9)

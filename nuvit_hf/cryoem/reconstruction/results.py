@@ -70,7 +70,7 @@ def write_results(
 ) -> None:
     """Write the maps, and what the analysis needs of each particle. `measures` are those of `Imaging`."""
     size, width = len(consensus.mask), stream.particles.width_angstrom
-    densities = {"consensus": consensus.shown(), "half_map_1": consensus.halves[0], "half_map_2": consensus.halves[1]}
+    densities = {"consensus": consensus.shown(), "half1": consensus.halves[0], "half2": consensus.halves[1]}
     for stem, density in densities.items():
         write_map(folder / f"{stem}.mrc", (density * stream.map_scale(size)).numpy(force=True), width / size)
     write_map(folder / "mask.mrc", consensus.mask.numpy(force=True), width / size)

@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from nuvit_hf.cryoem.point_groups import PointGroup
 from nuvit_hf.io import Particles, read_particles
 from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.io.files import atomic_path, is_free
@@ -123,16 +124,17 @@ def finished_record(run: Path) -> dict[str, Any]:
 
 
 def run_particles(run: Path, particles: str | Path, **files: Unpack[ParticleFiles]) -> Particles:
-    """Return the run's particles in the order of its `z.npy`.
+    """Return the run's particles in the order of its `z.npy`, and expanded by its symmetry.
 
     `particles` must be the file that the run was made from or, if `select` wrote that one, the original.
     """
-    own, found = finished_record(run)["particle_file"], read_particles(particles, **files)
-    positions = match_rows(np.load(run / INDICES), original_rows(found))
+    record, found = finished_record(run), read_particles(particles, **files)
+    own, group = record["particle_file"], PointGroup.named(record.get("symmetry"))
+    positions = match_rows(np.load(run / INDICES)[:: len(group)], original_rows(found))
     if positions.min() >= 0 and (own["is_subset"] or found.file_length == own["rows"]):
         chosen = found.subset(positions)
         if describe_file(chosen)["signature"] == own["signature"]:
-            return chosen
+            return group.expand(chosen)
     cause = "its rows have other poses or defoci"
     if found.file_length != own["rows"]:
         cause = f"it has {found.file_length:,} rows, not {own['rows']:,}"

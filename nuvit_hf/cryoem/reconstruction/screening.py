@@ -141,11 +141,12 @@ class Screener:
             [self._stage(f"axes_{x}", partial(self._search, remainders, x, region)) for x in folds]
         )
         values, controls, _ = self._measure(candidates, rows, "Testing for changes", "test")
-        verdict = judge([(values[other], controls[other]) for other in (self.folds[rows] != x for x in (0, 1))])
+        others, units = (self.folds[rows] != fold for fold in (0, 1)), self.groups.units[rows]
+        verdict = judge([(values[other], controls[other], units[other]) for other in others])
 
         sample = self.weights.apply(some := sample_rows(rows, _SAMPLE), next(band.batches([some])))
         errors = self.rigid.pose_errors(sample)
-        limit = smallest_change_kda(len(rows), sample.ctf, self.density, band.width_angstrom)
+        limit = smallest_change_kda(len(np.unique(units)), sample.ctf, self.density, band.width_angstrom)
         results = {
             "variability_found": bool(verdict.axes),
             "evidence_standard_errors": verdict.evidence,

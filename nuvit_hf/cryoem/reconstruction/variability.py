@@ -15,6 +15,7 @@ from scipy.special import spherical_jn
 from scipy.stats import median_abs_deviation
 
 from nuvit_hf.cryoem.projection import Projector
+from nuvit_hf.cryoem.reconstruction.imaging import Groups
 from nuvit_hf.cryoem.reconstruction.mixtures import Values
 from nuvit_hf.cryoem.reconstruction.rigid import NUISANCES, RigidModel, band_grid, orthogonal_fit
 from nuvit_hf.models.particle_batch import ParticleBatch, half_disc
@@ -70,9 +71,9 @@ class Verdict(NamedTuple):
     axes: list[int]
 
 
-def judge(folds: list[tuple[Values, Values]]) -> Verdict:
-    """Judge each fold's axes by the `(n, K)` values and controls of the other fold's particles."""
-    standard = [[x - np.median(x, 0) for x in fold] for fold in folds]
+def judge(folds: list[tuple[Values, Values, Groups]]) -> Verdict:
+    """Judge each fold's axes by the `(n, K)` values and controls, and `(n,)` `independent_units`, of the other fold."""
+    standard = [(x - np.median(x, 0), y - np.median(y, 0), units) for x, y, units in folds]
     together = _evidence(*(np.concatenate(arrays) for arrays in zip(*standard, strict=True)))
     alone = [_evidence(*fold) for fold in standard]
     # The folds order their axes alike, so they pool their evidence. The fold that found the better axes supplies them.
@@ -82,19 +83,24 @@ def judge(folds: list[tuple[Values, Values]]) -> Verdict:
     return Verdict(float(evidence), best, np.flatnonzero(passed[best]).tolist())
 
 
-def _evidence(values: Values, controls: Values) -> Values:
+def _evidence(values: Values, controls: Values, units: Groups) -> Values:
     """Return the `(K,)` standard errors by which the values are wider than the controls, or have more far out.
 
     Where the difference is too small to matter, they count only from the least that would.
     """
+
+    def error_of_sum(terms: Values) -> Values:  # copies of an image share their noise
+        return np.sqrt([(np.bincount(units, column) ** 2).sum() for column in terms.T])
+
     differences = ((values - values.mean(0)) ** 2 - (controls - controls.mean(0)) ** 2) / controls.var(0)
-    excess, error = differences.mean(0), differences.std(0) / math.sqrt(len(values))
+    error = error_of_sum(differences - (excess := differences.mean(0))) / len(values)
     least = max(_LEAST_EXCESS, _LEAST_OF_FIRST * excess.max())
     wider = np.where(excess > least, excess, excess - least) / error
     usual = np.maximum(*(median_abs_deviation(x, scale="normal") for x in (values, controls)))
-    far, by_chance = ((np.abs(x) > _FAR * usual).sum(0) for x in (values, controls))
+    is_far = [1.0 * (np.abs(x) > _FAR * usual) for x in (values, controls)]
+    far, by_chance = (x.sum(0) for x in is_far)
     matters = far > np.maximum(_LEAST_FAR_SHARE * len(values), _FAR_RATIO * by_chance)
-    return np.maximum(wider, matters * (far - by_chance) / np.sqrt(far + by_chance + 1))
+    return np.maximum(wider, matters * (far - by_chance) / np.hypot(error_of_sum(is_far[0] - is_far[1]), 1))
 
 
 def smallest_change_kda(count: int, ctf: torch.Tensor, density: torch.Tensor, width_angstrom: float) -> float:

@@ -1,98 +1,108 @@
-"""The resolution up to which a file's higher-order aberrations can be ignored."""
+"""A file's higher-order aberrations, in RELION's terms (Zivanov, Nakane and Scheres, 2020).
+
+Coefficients are of unnormalised Zernike polynomials Z(n, m) of the frequency in 1/Å. They come in order of n, and
+within each n of m = -n, -n + 2, ..., n, where a negative m stands for the sine.
+"""
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.particles.columns import row_error
 
 if TYPE_CHECKING:
     from nuvit_hf.io.particles.table import Particles
 
-TOLERANCE_RADIANS = np.pi / 4
-PARTICLE_RADIUS = 1 / 4  # as a fraction of the field of view: boxes are about twice as wide as the particle
-FREQUENCIES = np.arange(1, 2001) / 2000  # 1/Å
-DIRECTIONS = np.linspace(0, np.pi, 48, endpoint=False)[:, None]
-IDENTITY = np.array([1.0, 0.0, 0.0, 1.0])
+EVEN, ODD = 0, 1  # the first n of each kind
+_MOST_TERMS = 100
+# r^n cos(mθ) as a sum of polynomials: (place among the coefficients, weight). The sines' places come second.
+_SHIFT, _COMA, _TREFOIL = [((1, 0), 1)], [((4, 3), 1 / 3), ((1, 0), 2 / 3)], [((5, 2), 1)]
+_STAR, _TETRAFOIL = [((7, 5), 1 / 4), ((3, 1), 3 / 4)], [((8, 4), 1)]
 
 
-def resolution_limit(particles: "Particles") -> float | None:
-    """Return the resolution in Å (1 at best) at which the phase error can reach π/4, or None if there is none.
+class Aberrations(NamedTuple):
+    """For N particles. Each is None if no particle has any.
 
-    The worst row and direction of each term are added up, so the limit errs on the safe side.
+    Attributes:
+        odd: `(N, terms)` of the phase φ: the image's spectrum has been multiplied by exp(iφ).
+        even: `(N, terms)` of a phase that is subtracted from the CTF's χ.
+        magnification: `(N, 2, 2)` matrices M. The image's frequency k is truly M · k.
     """
-    error = np.zeros_like(FREQUENCIES)
-    for power, coefficients in _power_terms(particles):
-        error += np.max(np.abs(coefficients), where=np.isfinite(coefficients), initial=0) * FREQUENCIES**power
-    for name, first_order in (("rlnEvenZernike", 0), ("rlnOddZernike", 1)):
-        if name in particles.source.columns:
-            lists = set(particles.source.columns[name][particles.rows].tolist())
-            errors = [_zernike_error(_parse_list(particles, name, text), first_order) for text in lists]
-            error += np.max(errors, axis=0, initial=0)
-    if not error.any():
-        return None
-    too_large = error > TOLERANCE_RADIANS
-    return float(1 / FREQUENCIES[max(int(too_large.argmax()) - 1, 0) if too_large.any() else -1])
+
+    odd: np.ndarray | None
+    even: np.ndarray | None
+    magnification: np.ndarray | None
 
 
-def _power_terms(particles: "Particles") -> Iterator[tuple[int, np.ndarray]]:
-    """Yield p and `(N,)` coefficients c, for phase errors of at most |c| s^p radians at s per Å."""
+def zernike_basis(frequencies: np.ndarray, count: int, first_order: int) -> np.ndarray:
+    """Return the first `count` polynomials, `EVEN` or `ODD`, at `(P, 2)` frequencies (x, y) in 1/Å: `(count, P)`."""
+    radii, angles = np.hypot(*frequencies.T), np.arctan2(frequencies[:, 1], frequencies[:, 0])
+    orders = [(n, m) for n in range(first_order, 2 * count + 2, 2) for m in range(-n, n + 1, 2)][:count]
+
+    def polynomial(n: int, m: int) -> np.ndarray:
+        depth = (n - abs(m)) // 2
+        factors = ((-1) ** k * math.comb(n - k, k) * math.comb(n - 2 * k, depth - k) for k in range(depth + 1))
+        radial = sum(factor * radii ** (n - 2 * k) for k, factor in enumerate(factors))
+        return radial * (np.cos(m * angles) if m >= 0 else np.sin(-m * angles))
+
+    return np.stack([polynomial(*order) for order in orders])
+
+
+def read_aberrations(particles: "Particles") -> Aberrations:
+    """Gather RELION's Zernike lists and beam tilt, or cryoSPARC's terms."""
 
     def read(*names: str) -> np.ndarray | None:
         values = particles.source.columns.vectors(*names)
-        return None if values is None else values[particles.rows].reshape(len(particles), -1)
+        if values is None or not (values := values[particles.rows].reshape(len(particles), -1)).any():
+            return None
+        if not (finite := np.isfinite(values).all(1)).all():
+            raise row_error(particles.path, particles.rows[finite.argmin()], f"{names[0]} is not finite. Correct it.")
+        return values
 
-    # cryoSPARC's magnification error moves the particle's edge, and further down stretches the CTF's rings.
+    odd, even = _lists(particles, "rlnOddZernike", 6), _lists(particles, "rlnEvenZernike", 9)
+
+    def add(coefficients: np.ndarray, terms: list, values: np.ndarray | None, factor: np.ndarray | float) -> None:
+        for places, weight in terms if values is not None else ():
+            coefficients[:, places] += weight * np.reshape(factor, (-1, 1)) * values
+
+    add(odd, _SHIFT, read("ctf/shift_A"), -2 * math.pi)
+    if particles.voltage is not None and particles.spherical_aberration is not None:
+        volts, tetra = 1e3 * particles.voltage.clip(1), read("ctf/tetra_A")
+        wavelength = 12.2639 / np.sqrt(volts + 0.97845e-6 * volts**2)
+        third, fourth = 2 * math.pi * wavelength**2, 2 * math.pi * wavelength**3
+        add(odd, _COMA, read("rlnBeamTiltX", "rlnBeamTiltY"), -1e4 * third * particles.spherical_aberration)
+        add(odd, _COMA, read("ctf/tilt_A"), third)
+        add(odd, _TREFOIL, read("ctf/trefoil_A"), third / 3)
+        if tetra is not None:
+            add(even, _STAR, tetra[:, :2], fourth)
+            add(even, _TETRAFOIL, tetra[:, 2:], fourth / 4)
     strain = read("ctf/anisomag")
-    if strain is not None and particles.field_of_view_angstrom:
-        shared = np.nan_to_num(strain[:, [0, 3]]).mean() * IDENTITY  # scales the map, but does not blur it
-        yield 1, 2 * np.pi * _largest_stretch(strain - shared) * PARTICLE_RADIUS * particles.field_of_view_angstrom
-    if (shift := read("ctf/shift_A")) is not None:
-        yield 1, 2 * np.pi * np.hypot(*shift.T)
-
-    if particles.voltage is None:
-        return
-    volts = 1e3 * np.where(particles.voltage > 0, particles.voltage, np.nan)
-    wavelength = 12.2639 / np.sqrt(volts + 0.97845e-6 * volts**2)
-    if strain is not None and particles.defocus_u is not None:
-        yield 2, 2 * np.pi * wavelength * particles.defocus_u * _largest_stretch(strain)
-    if (mrad := read("rlnBeamTiltX", "rlnBeamTiltY")) is not None and particles.spherical_aberration is not None:
-        yield 3, 2 * np.pi * wavelength**2 * (1e7 * particles.spherical_aberration) * (1e-3 * np.hypot(*mrad.T))
-    if (tilt := read("ctf/tilt_A")) is not None:
-        yield 3, 2 * np.pi * wavelength**2 * np.hypot(*tilt.T)
-    if (trefoil := read("ctf/trefoil_A")) is not None:
-        yield 3, 2 * np.pi / 3 * wavelength**2 * np.hypot(*trefoil.T)
-    if (tetra := read("ctf/tetra_A")) is not None:
-        yield 4, 2 * np.pi * wavelength**3 * (np.hypot(*tetra.T[:2]) + np.hypot(*tetra.T[2:]) / 4)
+    magnification = particles.magnification if strain is None else np.eye(2) + strain.reshape(-1, 2, 2)
+    return Aberrations(odd if odd.any() else None, even if even.any() else None, magnification)
 
 
-def _largest_stretch(matrices: np.ndarray) -> np.ndarray:
-    """Return the largest singular value of each flattened 2 × 2 matrix in `(N, 4)`."""
-    a, b, c, d = matrices.T
-    return (np.hypot(a + d, b - c) + np.hypot(a - d, b + c)) / 2
+def _lists(particles: "Particles", name: str, shortest: int) -> np.ndarray:
+    """Return a column of lists as `(N, terms)` numbers, padded with zeros."""
+    if name not in particles.source.columns:
+        return np.zeros((len(particles), shortest), np.float32)
+    import pandas as pd  # most files have no such column, and are read without it
+
+    numbers, texts = pd.factorize(particles.source.columns[name][particles.rows])
+    lists = [_parse_list(particles, name, text) for text in texts]
+    length = max(shortest, *map(len, lists))
+    return np.array([own + [0] * (length - len(own)) for own in lists], np.float32)[numbers]
 
 
 def _parse_list(particles: "Particles", name: str, text: object) -> list[float]:
     try:
-        return [float(number) for number in str(text).strip("[]").split(",") if number]
-    except ValueError as error:
-        raise InputError(f"{particles.path}: {name} is '{text}'. Write it as a list, such as [0.1,-2,0].") from error
-
-
-def _zernike_error(coefficients: list[float], first_order: int) -> np.ndarray:
-    """Return the largest phase at each of `FREQUENCIES`, for RELION's unnormalised polynomials Z(n, m) of s in 1/Å.
-
-    They come in the order n = first_order, first_order + 2, ..., and within each n, m = -n, -n + 2, ..., n.
-    """
-    orders = ((n, m) for n in range(first_order, 2 * len(coefficients) + 2, 2) for m in range(-n, n + 1, 2))
-    phase = np.zeros((len(DIRECTIONS), len(FREQUENCIES)))
-    for coefficient, (n, m) in zip(coefficients, orders, strict=False):
-        depth = (n - abs(m)) // 2
-        radial = sum(
-            (-1) ** k * math.comb(n - k, k) * math.comb(n - 2 * k, depth - k) * FREQUENCIES ** (n - 2 * k)
-            for k in range(depth + 1)
+        numbers = [float(number) for number in str(text).strip("[]").split(",") if number.strip()]
+    except ValueError:
+        numbers = [math.nan]
+    if len(numbers) > _MOST_TERMS or not np.isfinite(numbers).all():
+        raise InputError(
+            f"{particles.path}: {name} is '{str(text)[:80]}'. Write it as a list of up to {_MOST_TERMS} numbers, such "
+            "as [0.1,-2,0]."
         )
-        phase += coefficient * radial * (np.cos(m * DIRECTIONS) if m >= 0 else np.sin(-m * DIRECTIONS))
-    return np.abs(phase).max(axis=0)
+    return numbers

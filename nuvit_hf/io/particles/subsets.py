@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.particles.cryosparc import filter_cs, filter_passthrough, own_passthrough
+from nuvit_hf.io.particles.cs_groups import write_group
 from nuvit_hf.io.particles.star import filter_star
 from nuvit_hf.io.particles.table import Particles
 
@@ -39,12 +40,12 @@ def write_subset(particles: Particles, out: Path) -> dict[str, Path]:
     """Write the particles' rows of their file, unchanged and in its order. An `out` in `.npy` gets the indices alone.
 
     Returns:
-        The files written, under "subset", "passthrough" and "indices".
+        The files written, under "subset", "passthrough", "group" and "indices".
     """
     files, source = _file_names(particles, out), particles.source
     for path in files.values():
         refuse_existing(path)
-    rows = np.sort(original_rows(particles))
+    rows = np.unique(original_rows(particles))
     with ExitStack() as stack:  # the subset, entered first, is the last to appear
         staged = {role: stack.enter_context(atomic_path(path)) for role, path in files.items()}
         if "subset" in staged:
@@ -56,6 +57,9 @@ def write_subset(particles: Particles, out: Path) -> dict[str, Path]:
                 filter_cs(particles.path, keep, staged["subset"])
             if source.passthrough:
                 filter_passthrough(source.passthrough, particles.column("uid"), staged["passthrough"])
+            if "group" in staged:
+                tables = {files[role].name: staged[role] for role in ("subset", "passthrough") if role in staged}
+                write_group(staged["group"], tables, len(rows))
         with staged["indices"].open("wb") as file:
             np.save(file, rows)
     return files
@@ -90,4 +94,5 @@ def _file_names(particles: Particles, out: Path) -> dict[str, Path]:
             "Rename it, or write only the indices with --out NAME.npy."
         )
     passthrough = {"passthrough": own_passthrough(out)} if particles.source.passthrough else {}
-    return {"subset": out, **passthrough, "indices": indices_beside(out)}
+    group = {"group": out.with_suffix(".csg")} if suffix == ".cs" else {}
+    return {"subset": out, **passthrough, **group, "indices": indices_beside(out)}

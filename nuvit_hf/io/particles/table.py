@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nuvit_hf.io.errors import InputError
-from nuvit_hf.io.particles.aberrations import resolution_limit
+from nuvit_hf.io.particles.aberrations import Aberrations, read_aberrations
 from nuvit_hf.io.particles.columns import Columns, row_error
 from nuvit_hf.io.particles.stacks import Layout, Stacks
 from nuvit_hf.models.particle_data import CTF_FIELDS, MIN_DEFOCUS_ANGSTROM, SAME_SPAN, VALID_RANGES
@@ -246,9 +246,9 @@ class Particles:
         return np.unique((micrographs << 32) + self.column("rlnHelicalTubeID").astype(np.int64), return_inverse=True)[1]
 
     @cached_property
-    def resolution_limit_angstrom(self) -> float | None:
-        """The aberrations that are not applied do not matter up to this resolution. None if there are none."""
-        return resolution_limit(self)
+    def aberrations(self) -> Aberrations:
+        """Beam tilt, the other higher-order aberrations, and anisotropic magnification."""
+        return read_aberrations(self)
 
     @cached_property
     def field_of_view_angstrom(self) -> float | None:

@@ -43,7 +43,7 @@ class Atoms:
             if not found.any():
                 raise InputError(
                     f"{self.path}: {term!r} in {option} selects no atoms. Its chains are "
-                    f"{', '.join(np.unique(self.chains))}. Give {option} for this structure; the default fits PDB 1HZH."
+                    f"{', '.join(np.unique(self.chains))}. Give {option} for this structure."
                 )
             selected |= found
         return selected

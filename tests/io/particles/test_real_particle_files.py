@@ -120,10 +120,9 @@ def test_what_a_file_lacks_is_named(folder, name, need, column):
         read_particles(folder / name).require(need)
 
 
-def test_only_files_with_aberrations_have_a_resolution_limit(folder):
-    limits = {name: read_particles(folder / name).resolution_limit_angstrom for name in STAR_FILES + CS_FILES}
-    assert {name for name, limit in limits.items() if limit} == {"relion31.6opticsgroups.star", "relion5.star"}
-    assert 2 < limits["relion5.star"] < limits["relion31.6opticsgroups.star"]
+def test_only_some_files_have_aberrations(folder):
+    found = {name: read_particles(folder / name).aberrations for name in STAR_FILES + CS_FILES}
+    assert {name for name, x in found.items() if x.odd is not None} == {"relion31.6opticsgroups.star", "relion5.star"}
 
 
 def test_a_map_that_is_not_a_cube(folder):

@@ -99,7 +99,14 @@ def test_the_command_passes_on_every_option(lopsided, tmp_path):
     result = CliRunner().invoke(app, [*paths, *flags, "--contrast", "0.7", "1.3"])
     assert result.exit_code == 0, result.output
     project = Project(tmp_path / "particles.star")
-    assert project.record["settings"] == {**options, "contrast": [0.7, 1.3], "linker": None, "align": False, "ice": 0, "shares": None}
+    assert project.record["settings"] == {
+        **options,
+        "contrast": [0.7, 1.3],
+        "linker": None,
+        "align": False,
+        "ice": 0,
+        "shares": None,
+    }
     assert project.record["junk_structure"]["name"] == lopsided.name
     np.testing.assert_array_equal(np.isnan(project.truth["hinge_angle_degrees"]), project.rows.rlnClassNumber == 0)
 
