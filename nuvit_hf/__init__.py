@@ -16,6 +16,7 @@ __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
+        "io.checkpoints": ["checkpoint"],
         "models.configuration_nuvit": ["NUViTConfig"],
         "models.grids": ["polar_grid"],
         "models.image_processing_nuvit": ["NUViTImageProcessor"],

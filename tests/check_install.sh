@@ -18,6 +18,7 @@ env/bin/pip install --quiet --no-compile "$package" "$@"
 env/bin/nuvit simulate lattices --out lattices
 env/bin/nuvit train lattices --out demo
 env/bin/nuvit evaluate demo lattices --json | env/bin/python -c "import json; assert json.loads(input())['accuracy'] > 0.7"
+env/bin/nuvit predict nuvit-cifar10 lattices/test/square >/dev/null
 env/bin/nuvit publish demo --to-dir published
 test -s demo/report.html -a -s published/README.md
 echo "The $route install trains the demo."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from nuvit_hf.io.errors import InputError, abbreviate
+from nuvit_hf.train.examples import TaskName
 from nuvit_hf.train.splits import split_named
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category", "diagnosis", "grade")
@@ -35,13 +36,16 @@ def is_named_as_label(name: str) -> bool:
 class ColumnChoice(NamedTuple):
     """`label` and `group` must exist if given. The `usual_` ones, a run's own, are tried before the common names.
 
-    A group column of "none" means that the rows are independent.
+    A group column of "none" means that the rows are independent. Without a `task`, the labels decide on it. If
+    `is_pooled`, the data's own splits are joined into one.
     """
 
     label: str | None = None
     group: str | None = None
     usual_label: str | None = None
     usual_group: str | None = None
+    task: TaskName | None = None
+    is_pooled: bool = False
 
     @property
     def is_ungrouped(self) -> bool:

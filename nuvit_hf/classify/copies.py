@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.train.batches import Batch
 from nuvit_hf.train.examples import content_key
-from nuvit_hf.train.splits import Splits, hold_out, joined_groups, training_splits
+from nuvit_hf.train.splits import Splits, has_every_class, hold_out, joined_groups, training_splits
 
 # In a run folder: "trained", the training examples' `pixel_keys`, and "validated", both keys of the validation split.
 KNOWN_EXAMPLES = "known_examples.npz"
@@ -65,7 +65,7 @@ def splits_to_score(found: Splits, data: str, fraction: float | None, seed: int)
     train, validation = hold_out(
         replace(whole, groups=groups, grouped_by=(*whole.grouped_by, "copies")), fraction, seed
     )
-    if len(validation) and len(np.unique(train.labels)) == len(train.classes):
+    if len(validation) and has_every_class(train):
         return splits | {"train": train, "validation": validation}
     if copies.all():
         raise too_many_copies(data)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nuvit_hf.classify.columns import (
+    FOLD_COLUMN,
     LABEL_COLUMNS,
     PERSON_COLUMNS,
     ColumnChoice,
@@ -19,11 +20,12 @@ from nuvit_hf.classify.columns import (
 from nuvit_hf.classify.groups import with_found_groups
 from nuvit_hf.classify.patterns import file_source
 from nuvit_hf.classify.subjects import find_subjects, subjects_origin
+from nuvit_hf.classify.targets import NO_LABELS, are_lists
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import Entry, ItemOptions
 from nuvit_hf.io.kspace import KSpaceOptions
 from nuvit_hf.io.tables import PATH_COLUMNS, canonical_number
-from nuvit_hf.train.examples import Examples, encode_labels, label_spelling
+from nuvit_hf.train.examples import Examples, TaskName, encode_labels, label_spelling
 from nuvit_hf.train.splits import Splits, split_named
 
 _BLANKS = r"|n/?a|nan|inf|null|\?|#n/a|#[a-z/0]+[!?]"  # with a spreadsheet's errors, such as #REF!
@@ -85,18 +87,28 @@ def _split_of_rows(table: pd.DataFrame, origin: Path) -> pd.Series:
     return splits
 
 
-def labelled_rows(table: pd.DataFrame, origin: Path, label_column: str) -> tuple[pd.DataFrame, pd.Series]:
+def labelled_rows(
+    table: pd.DataFrame, origin: Path, label_column: str, task: TaskName | None
+) -> tuple[pd.DataFrame, pd.Series]:
     """Return `read_table`'s rows with labels spelled alike, and their splits, less a test split with no labels."""
     splits = _split_of_rows(table, origin)
     if (splits != "test").any() and (table[label_column][splits == "test"] == "").all():
         table, splits = table[splits != "test"], splits[splits != "test"]
-    return table.assign(**{label_column: _filled(table[label_column], origin)}), splits
+    cells = table[label_column]
+    if task == "multi_label" or (task is None and are_lists(cells.unique().tolist())):
+        cells = cells.replace("", NO_LABELS)
+    return table.assign(**{label_column: _filled(cells, origin)}), splits
 
 
 def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, options: ItemOptions) -> Splits:
-    """Turn `read_table`'s rows into splits."""
-    label_column, group_column = columns.find(list(table.columns), LABEL_COLUMNS, str(origin))
-    table, splits = labelled_rows(table, origin, label_column)
+    """Turn `read_table`'s rows into splits. Without a usual name, the labels are the only column with no other use."""
+    known = [PATH_COLUMNS, [split_column(table)], *([name] for name in _option_columns(options))]
+    others = table.columns.drop(list({first_column(table.columns, names) for names in known} - {None}))
+    spare = [x for x in others if not first_column([x], [*PERSON_COLUMNS, FOLD_COLUMN, columns.group, "id"])]
+    usual = [*LABEL_COLUMNS, *(spare if len(spare) == 1 and not columns.usual_label else ())]
+    label_column, group_column = columns.find(list(table.columns), usual, str(origin))
+    table, splits = labelled_rows(table, origin, label_column, columns.task)
+    splits = pd.Series("train", splits.index, name=splits.name) if columns.is_pooled else splits
     source, numbers = file_source(table_entries(table, origin, options))
     table, splits = table.iloc[numbers], splits.iloc[numbers]  # a stack has a row for each of its frames
     labels, classes = encode_labels(table[label_column].to_numpy(str))
@@ -113,13 +125,12 @@ def read_file_table(table: pd.DataFrame, origin: Path, columns: ColumnChoice, op
             _refuse_spanning("subject", groups, chosen, origin)
             groups, grouped_by = chosen.to_numpy(str), (str(group_column),)
             _refuse_spanning(str(group_column), groups, splits, origin)
-    examples = Examples(source, np.arange(len(table)), labels, classes, groups, grouped_by)
+    examples = Examples(source, np.arange(len(table)), labels, classes, groups, grouped_by, label_column=label_column)
     found = {name: examples.select((splits == name).to_numpy()) for name in splits.unique()}
     if columns.names_groups(table.columns):
         return found
-    known = [PATH_COLUMNS, [split_column(table)], [label_column], *([name] for name in _option_columns(options))]
-    others = table.drop(columns=list({first_column(table.columns, names) for names in known} - {None}))
-    return with_found_groups(found, {name: others[(splits == name).to_numpy()] for name in found})
+    unused = table[others.drop(label_column, errors="ignore")]
+    return with_found_groups(found, {name: unused[(splits == name).to_numpy()] for name in found})
 
 
 def _refuse_spanning(kind: str, members: Iterable[object] | None, parts: pd.Series, origin: Path) -> None:

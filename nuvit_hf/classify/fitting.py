@@ -10,13 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from transformers import set_seed
 
 from nuvit_hf.classify.augmentation import Draws, at_any_angle
 from nuvit_hf.classify.copies import pixel_keys
-from nuvit_hf.classify.inference import Answers, best_answers, class_names, compute_logits, fixed_inputs
-from nuvit_hf.classify.recipe import ClassificationRecipe, classification_defaults, for_fine_tuning, spoke_candidates
+from nuvit_hf.classify.inference import Keep, all_logits, class_names, compute_logits, fixed_inputs
+from nuvit_hf.classify.recipe import (
+    ClassificationRecipe,
+    classification_defaults,
+    finer_reading,
+    for_fine_tuning,
+    spoke_candidates,
+)
+from nuvit_hf.classify.scoring import MOST_SCORES, Readout
 from nuvit_hf.classify.sources import ACCELERATION, ImageSource
 from nuvit_hf.cryoem.class_volumes import slice_classifier
 from nuvit_hf.io.errors import InputError
@@ -26,11 +33,11 @@ from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.train.batches import Batch, BatchedArrays
-from nuvit_hf.train.examples import Examples, Survey
+from nuvit_hf.train.examples import PROBLEM_TYPES, Examples, Survey
 from nuvit_hf.train.hardware import read_ahead
-from nuvit_hf.train.loop import History, Task, fit
-from nuvit_hf.train.recipe import MODEL_SETTINGS, Settings, unused_settings
-from nuvit_hf.train.rows import Arrays, Rows
+from nuvit_hf.train.loop import History, Reporting, Task, fit
+from nuvit_hf.train.recipe import MODEL_SETTINGS, Settings, ignored, unused_settings
+from nuvit_hf.train.rows import Arrays, Rows, sample_rows
 from nuvit_hf.train.saved_models import load_any_model
 from nuvit_hf.train.settings_files import SettingsSource
 from nuvit_hf.train.splits import Splits
@@ -80,7 +87,8 @@ class Pretrained:
                 f"The recipe changes the architecture, so {self.name}'s weights do not fit. Leave that out."
             )
         model.nuvit.load_state_dict(theirs)
-        if isinstance(self.model, NUViTForImageClassification):
+        is_alike = self.model.config.problem_type in (None, config.problem_type) and config.problem_type != "regression"
+        if isinstance(self.model, NUViTForImageClassification) and is_alike:
             for old, name in enumerate(class_names(self.model.config)):
                 if (new := config.label2id.get(name)) is not None:
                     for target, source in zip(
@@ -96,11 +104,13 @@ class Candidates(NamedTuple):
     Attributes:
         recipes: By the names of their tokens. The first is the default.
         with_phase: The same for k-space or complex images that are read with their local phase, if that is open.
+        finer: The same for pictures that are read in tiles or at a larger size, if resizing loses much of them.
         may_undersample: Whether training on simulated undersampling is open.
     """
 
     recipes: dict[str, ClassificationRecipe]
     with_phase: dict[str, ClassificationRecipe]
+    finer: dict[str, ClassificationRecipe]
     may_undersample: bool
 
 
@@ -127,6 +137,8 @@ def candidate_recipes(
     survey = survey._replace(num_slices=min(survey.num_slices, given.data.num_slices))
     if given.data.centre_by_shifts is not None:
         survey = survey._replace(has_shifts=given.data.centre_by_shifts)
+    if start and start.processor.tiles > 1:
+        given = given.over({"data": {"tiles": start.processor.tiles}})
     if start and given.data.local_phase is None and start.processor.local_phase:
         given = given.over({"data": {"local_phase": True}})
 
@@ -144,7 +156,11 @@ def candidate_recipes(
     if is_phase_open and "full_turn" not in given.model:
         with_phase = family(given.over({"data": {"local_phase": True}}), " with local phase")
     may_undersample = is_mri and "augmentation.mri" not in given.said() and not given.model.get("full_turn")
-    return Candidates(recipes, with_phase, may_undersample)
+    is_size_open = first.trials and not (start or given.model or "data.tiles" in given.said())
+    finer = {}
+    if is_size_open and (reading := finer_reading(survey, first)):
+        finer = dict([next(iter(family(given.over(reading[1]), f" {reading[0]}").items()))])
+    return Candidates(recipes, with_phase, finer, may_undersample)
 
 
 def _completed(
@@ -159,6 +175,9 @@ def _completed(
     chosen = start.settings(given.model) if start else model | given.model
     if survey.is_particles and not survey.has_shifts and chosen.get("spoke_stem") in ("object", "both"):
         chosen = chosen | {"find_centre": True} | given.model  # also for a model that began on centred particles
+    if given.data.tiles > 1:
+        side = round(survey.side / given.data.tiles**0.5)
+        survey = survey._replace(num_slices=given.data.tiles, side=side)
     if given.data.local_phase:
         survey = survey._replace(is_complex=True)
     if chosen.get("diffraction", survey.kind == "patterns") != (survey.kind == "patterns"):
@@ -166,6 +185,16 @@ def _completed(
     epochs = given.training.epochs if "training.epochs" in given.said() else None
     defaults = classification_defaults(survey, len(examples), device, chosen, epochs)
     defaults["trials"] = given.leaves_tokens_open and given.leaves_augmentation_open and not survey.is_particles
+    defaults["trials"] &= examples.task != "multi_label"  # they judge by one class for each example
+    defaults["calibrate"], defaults["data"] = (
+        examples.task != "regression",
+        defaults.get("data", {}) | {"task": examples.task},
+    )
+    if examples.task != "classification":
+        defaults["training"] |= {"label_smoothing": 0.0, "class_balance": 0.0}
+        for name in {"training.label_smoothing", "training.class_balance"} & set(given.said()):
+            if getattr(given.training, name.partition(".")[2]):
+                raise ignored(origin, name, "it is for one class an example")
     recipe = given.over(for_fine_tuning(defaults, chosen) if start else defaults)
     if recipe.model.get("stem_kind") == "pyramid" or recipe.model.get("spoke_stem") in ("peaks", "both"):
         # Batch norm's groups divide half a batch, so that two processes, or two parts of it, learn what one does.
@@ -186,28 +215,31 @@ def classifier_config(
         origin,
         id2label=dict(enumerate(classes)),
         label2id={name: number for number, name in enumerate(classes)},
-        problem_type="single_label_classification",
+        problem_type=PROBLEM_TYPES[recipe.data.task or "classification"],
         symmetric_labels=list(classes) if recipe.augmentation.average_flips else None,
     )
 
 
 def classification_task(
-    recipe: ClassificationRecipe, labels: NDArray[np.int64], classes: Sequence[str], black: float, device: torch.device
+    recipe: ClassificationRecipe, labels: NDArray[Any], classes: Sequence[str], black: float, device: torch.device
 ) -> Task:
     """Return the task of learning these `(N,)` training labels from augmented images, in which no signal is `black`.
 
-    The loss is smoothed cross-entropy, weighted for the labels' imbalance so that the mean weight is 1. torch's own
-    class weights would weight the smoothing too, which makes a rare class the answer to everything.
+    For one class an example, the loss is smoothed cross-entropy, weighted for the labels' imbalance so that the mean
+    weight is 1. torch's own class weights would weight the smoothing too, which makes a rare class the answer to
+    everything. Other tasks have `(N, classes)` labels: zeros and ones, or a quantity in standard deviations.
     """
-    schedule, config = recipe.training, recipe.config(None)
-    counts = torch.from_numpy(np.bincount(labels)).float()
+    schedule, config, is_exclusive = recipe.training, recipe.config(None), labels.ndim == 1
+    counts = torch.from_numpy(np.bincount(labels) if is_exclusive else np.ones(1)).float()
     weights = (counts.max() / counts).pow(schedule.class_balance).clamp(max=_LARGEST_WEIGHT)
     weights = (weights * (counts.sum() / (weights @ counts))).to(device)
 
     def loss(outputs: Any, batch: Batch) -> torch.Tensor:
         logits, truth = outputs.logits.float(), batch["labels"]
+        if not is_exclusive:
+            return (mse_loss if recipe.data.task == "regression" else binary_cross_entropy_with_logits)(logits, truth)
         each = cross_entropy(logits, truth, reduction="none", label_smoothing=schedule.label_smoothing)
-        return (each * weights[truth]).mean()
+        return (each * weights[truth.clamp(max=len(weights) - 1)]).mean()
 
     def draw(_: np.random.Generator, epoch: int, count: int) -> NDArray[np.float32]:
         return np.random.default_rng([recipe.seed, epoch]).random((count, len(Draws._fields)), np.float32)
@@ -224,6 +256,8 @@ def classification_task(
     def rank(logits: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         return logits.topk(min(RANKED, logits.shape[1])).indices
 
+    if not is_exclusive:
+        return Task(loss, draw, augment)
     return Task(loss, draw, augment, lambda found: score_rankings(found.predictions, found.label_ids, classes), rank)
 
 
@@ -243,7 +277,7 @@ class ClassifierFitting:
         plain = NUViTImageProcessor.from_config(
             config,
             value_scale=recipe.data.value_scale or "as_stored",
-            **recipe.data.model_dump(include={"num_slices", "slice_plane", "field_of_view_mm"}),
+            **recipe.data.model_dump(include={"num_slices", "slice_plane", "field_of_view_mm", "tiles"}),
             centre_by_shifts=bool(recipe.data.centre_by_shifts),
             flip_phases=bool(recipe.data.flip_phases),
             local_phase=bool(recipe.data.local_phase),
@@ -257,7 +291,8 @@ class ClassifierFitting:
         self.decoded: dict[str, BatchedArrays] = {}
         self._accelerations: dict[str, float] = {}
         # Trials may choose another size, or the phase.
-        folder = f"decoded_{config.image_size}{'_phase' * plain.local_phase}" if recipe.trials else "decoded"
+        folder = f"decoded_{config.image_size}{'_phase' * plain.local_phase}{'_tiles' * (plain.tiles > 1)}"
+        folder = folder if recipe.trials else "decoded"
         for name in splits:
             if name not in self.decoded:
                 self._decode([x for x in splits if splits[x].source is splits[name].source], cache / folder / name)
@@ -275,10 +310,14 @@ class ClassifierFitting:
         """
         places = places or {name: np.arange(len(split)) for name, split in self.splits.items()}
         splits = {name: self.splits[name].select(own) for name, own in places.items()}
+        if recipe.data.task == "classification":  # a regression's trials learn its quartiles
+            count = 1 + max(int(x.labels.max()) for x in self.splits.values())
+            splits = {name: x.as_strata(count) for name, x in splits.items()}
         config, device = classifier_config(recipe, splits["train"].classes), self.model.device
         if (
             config.image_size != self.model.config.image_size
             or bool(recipe.data.local_phase) != self.processor.local_phase
+            or recipe.data.tiles != self.processor.tiles
         ):
             return ClassifierFitting(splits, recipe, cache, device, self.start)
         other = copy(self)
@@ -332,23 +371,41 @@ class ClassifierFitting:
         recipe: ClassificationRecipe,
         folder: Path,
         watched: int | NDArray[np.bool_] | None = None,
+        reporting: Reporting | None = None,
     ) -> History:
         """Train on these splits of one source, with checkpoints in `folder`.
 
         The log scores the `watched` examples of the validation split: the first so many, or those under a mask.
         """
-        arrays, rows = self.decoded[names[0]].arrays, np.concatenate([self.decoded[name].rows for name in names])
+        arrays, rows = self._with_targets(names), np.concatenate([self.decoded[name].rows for name in names])
         black = -self.processor.image_mean[0] / self.processor.image_std[0]
         task = classification_task(
             recipe, arrays["labels"][rows], self.splits["train"].grade_names, black, self.model.device
         )
         places = watched if isinstance(watched, np.ndarray) else slice(watched)
-        validation = BatchedArrays(self.decoded["validation"].arrays, self.decoded["validation"].rows[places])
-        return fit(self.model, task, BatchedArrays(arrays, rows), validation, recipe, folder)
+        validation = BatchedArrays(self._with_targets(["validation"]), self.decoded["validation"].rows[places])
+        return fit(self.model, task, BatchedArrays(arrays, rows), validation, recipe, folder, reporting or Reporting())
 
-    def answers(self, name: str) -> Answers:
-        """Return the model's best classes for a split."""
+    def _with_targets(self, names: Sequence[str]) -> Arrays:
+        """Return the arrays of these splits of one source, with the labels that the task learns."""
+        arrays, readout = self.decoded[names[0]].arrays, Readout.of_quantities(self.splits["train"])
+        if self.splits["train"].targets is None:
+            return arrays
+        labels = np.zeros((len(arrays["labels"]), len(self.splits["train"].classes)), np.float32)
+        for name in names:
+            labels[self.decoded[name].rows] = (np.asarray(self.splits[name].targets) - readout.offset) / readout.scale
+        return arrays | {"labels": labels}
+
+    def results(self, name: str, places: Rows, keep: Keep = all_logits) -> NDArray[Any]:
+        """Return what is kept of the model's logits for these places of a split."""
         split, model = self.decoded[name], self.model
         step = math.ceil(self.schedule.batch_size / self.schedule.gradient_accumulation_steps)
-        keep = best_answers(model.config)
-        return compute_logits(model, lambda x: read_ahead(split.take, x, model.device), split.rows, step, keep)
+        return compute_logits(model, lambda x: read_ahead(split.take, x, model.device), split.rows[places], step, keep)
+
+    def readout(self, recipe: ClassificationRecipe, usable: Rows) -> Readout:
+        """Return the trained model's `Readout`. It is calibrated at these places of the validation split."""
+        train = self.splits["train"]
+        if train.task == "regression" or not recipe.calibrate:
+            return Readout.of_quantities(train)
+        places = sample_rows(usable, MOST_SCORES // len(train.classes))
+        return Readout.calibrating(self.results("validation", places), self.splits["validation"].select(places))

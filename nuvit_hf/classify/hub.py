@@ -1,10 +1,12 @@
 """Image data sets in the Hub's layout: by name, or as local parquet or zip files."""
 
 import logging
+import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -200,6 +202,8 @@ def labelled_splits(parts: dict[str, list[datasets.Dataset]], data: str, columns
     splits, others = {}, {}
     if list(parts) == ["train"] and len(parts["train"]) == 1:
         parts = _by_split_column(parts["train"][0], data, columns) or parts
+    if columns.is_pooled:
+        parts = {"train": [table for tables in parts.values() for table in tables]}
     for split, tables in parts.items():
         origin = f"{data} ({split})"
         if len(tables) > 1:
@@ -254,6 +258,20 @@ def _other_cells(table: datasets.Dataset, origin: str, columns: ColumnChoice) ->
     return pd.DataFrame({name: cells[name].to_pandas() for name in names}, range(len(table)))
 
 
+def _written_lists(cells: pd.Series, feature: Any, origin: str) -> pd.Series:
+    """Write lists of names, of class numbers, or of a 0 or 1 for each class, as text such as [cat;dog]."""
+    lists, names = cells.dropna(), getattr(getattr(feature, "feature", None), "names", None)
+    if not all(isinstance(own, np.ndarray) and all(np.isscalar(x) for x in own) for own in lists):
+        raise InputError(f"{origin} holds records, where labels are expected. Use --label-column.")
+    values = set(chain.from_iterable(lists))
+    if names is None and values <= {0, 1} and len(set(map(len, lists))) == 1:
+        lists = lists.map(np.flatnonzero)
+    elif any(isinstance(x, np.floating) for x in values):
+        raise InputError(f"{origin} holds several quantities a row, but a model learns one. Give each its own column.")
+    written = lists.map(lambda own: f"[{';'.join(re.sub('[;|,]', ' ', names[x] if names else str(x)) for x in own)}]")
+    return written.reindex(cells.index)
+
+
 def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Examples | None:
     """Return None for a split whose labels are all withheld."""
     source, class_labels = TableImages(table, image_column(table, origin), origin), _class_columns(table)
@@ -261,7 +279,7 @@ def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Ex
     cells = table.with_format("arrow")
     values = cells[column].to_pandas()
     if pyarrow.types.is_nested(table.data.schema.field(column).type):
-        raise InputError(f"{origin}: {column} holds lists, where one class a row is expected. Use --label-column.")
+        values = _written_lists(values, table.features[column], f"{origin}: {column}")
     blank = (values.isna() | (values.astype(str).str.strip() == "")).to_numpy()
     if column in class_labels:
         blank = blank | (values < 0).to_numpy()
@@ -269,8 +287,6 @@ def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Ex
         return None
     if blank.any():
         raise InputError(f"{source.names([blank.argmax()])[0]}: {column} is blank. Label the row, or leave it out.")
-    if values.dtype.kind == "f" and (values % 1).any():
-        raise InputError(f"{origin}: {column} holds fractions, where classes are expected. Use --label-column.")
     if column in class_labels:  # `datasets` makes these from the names of folders
         refuse_splits_as_classes(table.features[column].names, origin)
     labels, classes = (
@@ -284,4 +300,5 @@ def _examples(table: datasets.Dataset, origin: str, columns: ColumnChoice) -> Ex
         if members.isna().any():
             raise InputError(f"{source.names([members.isna().argmax()])[0]}: {group_column} is blank. Fill it in.")
         groups = np.char.strip(members.to_numpy().astype(str))
-    return Examples(source, np.arange(len(table)), labels, classes, groups, (group_column,) if group_column else ())
+    grouped_by, name = (group_column,) if group_column else (), "" if column in class_labels else column
+    return Examples(source, np.arange(len(table)), labels, classes, groups, grouped_by, label_column=name)

@@ -30,14 +30,24 @@ def all_logits(logits: torch.Tensor) -> NDArray[np.float32]:
     return logits.numpy(force=True)
 
 
+def scores_of(logits: torch.Tensor, config: NUViTConfig) -> torch.Tensor:
+    """Return the probabilities of `(B, classes)` logits, or a regression model's outputs as they are."""
+    if config.problem_type == "regression":
+        return logits
+    is_exclusive = config.problem_type != "multi_label_classification" and logits.shape[1] > 1
+    return logits.softmax(1) if is_exclusive else logits.sigmoid()
+
+
+def model_inputs(batch: Batch, device: torch.device) -> Batch:
+    """Return what a model takes of a batch, on its device."""
+    return {name: values.to(device) for name, values in batch.items() if name not in ("labels", ACCELERATION)}
+
+
 def best_answers(config: NUViTConfig, count: int = RANKED) -> Keep:
     """Keep the `Answers` with up to `count` classes. A score is a probability, or a regression model's output."""
 
     def keep(logits: torch.Tensor) -> Answers:
-        scores = logits
-        if config.problem_type != "regression":
-            is_exclusive = config.problem_type != "multi_label_classification" and logits.shape[1] > 1
-            scores = logits.softmax(1) if is_exclusive else logits.sigmoid()
+        scores = scores_of(logits, config)
         best = logits.topk(min(count, logits.shape[1])).indices
         answers = np.empty(best.shape, [("label", np.int64), ("score", np.float32)])
         answers["label"], answers["score"] = best.numpy(force=True), scores.gather(1, best).numpy(force=True)
@@ -52,10 +62,10 @@ def fixed_inputs(model: NUViTForImageClassification, batches: Iterable[Batch]) -
     if not model.config.tokens.needs_poses:
         yield from batches
         return
-    volumes, tables = model.nuvit.volumes, model.nuvit.volumes.tables()
+    volumes, tables = model.base_model.volumes, model.base_model.volumes.tables()
     for batch in batches:
         fits = volumes.fit_each(ParticleBatch(**batch), tables)
-        yield {"particle_features": torch.cat([model.nuvit.embeddings.tokenizer.features(fit) for _, fit in fits])}
+        yield {"particle_features": torch.cat([model.base_model.embeddings.tokenizer.features(fit) for _, fit in fits])}
 
 
 def classify(
@@ -88,10 +98,7 @@ def compute_logits(
     """Return what is kept of the rows' logits. `read` gives the inputs for chunks of at most `step` rows."""
 
     def logits(batch: Batch) -> Arrays:
-        inputs = {
-            name: values.to(model.device) for name, values in batch.items() if name not in ("labels", ACCELERATION)
-        }
-        return {"logits": keep(model(**inputs).logits.float())}
+        return {"logits": keep(model(**model_inputs(batch, model.device)).logits.float())}
 
     return sweep(lambda chunks: map(logits, read(chunks)), rows, step, "Predicting")["logits"]
 

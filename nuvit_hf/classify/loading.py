@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
 from itertools import groupby
@@ -22,8 +23,9 @@ from nuvit_hf.classify.folders import (
     read_class_folders,
     subfolders,
 )
-from nuvit_hf.classify.patterns import PatternFiles, PatternTable, with_stacks_as_groups
+from nuvit_hf.classify.patterns import PatternFiles, PatternTable, file_source, with_stacks_as_groups
 from nuvit_hf.classify.sources import FileSource, ImageSource
+from nuvit_hf.classify.targets import with_task
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.io import read_particles
 from nuvit_hf.io.errors import InputError, abbreviate
@@ -51,8 +53,11 @@ def labelled_particles(particles: Particles, columns: ColumnChoice) -> Examples:
         raise InputError(f"{particles.path} is a bare stack, which has no labels. Give its .star or .cs file.")
     label, group = columns.find(particles.columns, _LABEL_COLUMNS, str(particles.path))
     values = particles.column(label)
-    if values.ndim > 1 or (values.dtype.kind == "f" and (values % 1 != 0).any()):
-        raise InputError(f"{particles.path}: {label} does not hold one class for each particle. Use --label-column.")
+    if values.ndim > 1 or (values.dtype.kind == "f" and (values % 1 != 0).any() and columns.task != "regression"):
+        raise InputError(
+            f"{particles.path}: {label} does not hold one class for each particle. Use --label-column, or for a "
+            "quantity --task regression."
+        )
     groups = particles.column(group) if group else particles.independent_units
     grouped_by = (group,) if group else ("shared pixels",) if len(np.unique(groups)) < len(groups) else ()
     source, rows = ParticleSource(particles), np.arange(len(particles))
@@ -95,6 +100,7 @@ def load_splits(
     """Open labelled data of any kind. Data with no splits of its own is all "train". `out` is a run's folder."""
     particle_files, options = separate(files)
     splits = _read_splits(data, columns, out, particle_files, options)
+    splits = with_task(_pooled(splits) if columns.is_pooled else splits, columns.task, data)
     if options.get("diffraction"):
         refuse_unused(data, particle_files)
         for name, examples in splits.items():
@@ -103,6 +109,19 @@ def load_splits(
         return splits if columns.is_ungrouped else with_stacks_as_groups(splits)
     _apply_options([examples.source for examples in splits.values()], str(data), files)
     return splits
+
+
+def _pooled(splits: Splits) -> Splits:
+    """Join splits of class folders. The readers of tables have joined their own."""
+    if len(parts := list(splits.values())) == 1:
+        return {"train": parts[0]}
+    sources: list[Any] = [x.source for x in parts]
+    source, starts = file_source([entry for x in sources for entry in x.entries])[0], np.cumsum([0, *map(len, sources)])
+    rows = np.concatenate([x.rows + start for x, start in zip(parts, starts, strict=False)])
+    labels, classes = encode_labels(np.concatenate([np.array(x.classes)[x.labels] for x in parts]))
+    named = [x.groups for x in parts if x.groups is not None]
+    groups = np.concatenate(named) if len(named) == len(parts) else None
+    return {"train": Examples(source, rows, labels, classes, groups, parts[0].grouped_by if named else ())}
 
 
 def _apply_options(sources: list[Source], data: str, files: FileOptions) -> None:
@@ -159,6 +178,11 @@ def _read_splits(
     if columns.label or (columns.group and not columns.is_ungrouped):
         raise InputError(f"{data} holds class folders, which have no columns. Drop --label-column and --group-by.")
     return read_class_folders(path, columns.is_ungrouped, options, out)
+
+
+def as_paths(files: str | Path | Iterable[str | Path]) -> list[Path]:
+    """Take one path or many."""
+    return [Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files]
 
 
 def load_unlabelled(paths: list[Path], **files: Unpack[FileOptions]) -> list[Source]:

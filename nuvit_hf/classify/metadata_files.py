@@ -23,6 +23,7 @@ from nuvit_hf.classify.file_tables import labelled_rows, table_entries
 from nuvit_hf.classify.hub import files_by_split, image_column, labelled_splits, loading_table
 from nuvit_hf.io.files import first_bytes, read_text
 from nuvit_hf.io.tables import PATH_COLUMNS, read_table
+from nuvit_hf.train.examples import TaskName
 from nuvit_hf.train.splits import Splits, split_named
 
 
@@ -32,7 +33,7 @@ def read_metadata(root: Path, files: list[Path], columns: ColumnChoice) -> Split
     labels = [columns.label, columns.usual_label, *LABEL_COLUMNS]
     for split, paths in files_by_split(root, files).items():
         for path in map(Path, paths):
-            table = _typed_table(path, labels) if path.suffix == ".csv" else _written_table(path)
+            table = _typed_table(path, labels, columns.task) if path.suffix == ".csv" else _written_table(path)
             if table and first_column(table.column_names, labels):
                 own = _listed_splits(table, path) if path.parent == root.absolute() else None
                 for name in [split] if own is None else np.unique(own).tolist():
@@ -40,7 +41,7 @@ def read_metadata(root: Path, files: list[Path], columns: ColumnChoice) -> Split
     return labelled_splits(tables, str(root), columns) if tables else None
 
 
-def _typed_table(path: Path, labels: list[str | None]) -> datasets.Dataset | None:
+def _typed_table(path: Path, labels: list[str | None], task: TaskName | None) -> datasets.Dataset | None:
     """Read a CSV file as any table of files is. `datasets` takes only commas, and reads 1.1 and 1.10 as one label."""
     if not (header := re.search(r"(?i)\b(\w+_)?file[_ ]name\b", read_text(path)[: 2**16])):
         return None
@@ -48,7 +49,7 @@ def _typed_table(path: Path, labels: list[str | None]) -> datasets.Dataset | Non
     label, names = first_column(table.columns, labels), first_column(table.columns, [header[0]])
     if label is None or (table[label] == "").all():
         return None
-    table, splits = labelled_rows(table, path, label)
+    table, splits = labelled_rows(table, path, label, task)
     entries = table_entries(table[[names]].set_axis(PATH_COLUMNS[:1], axis=1), path, {})
     cells = table.drop(columns=names).to_dict("list")
     if column := split_column(table):

@@ -10,7 +10,7 @@ from nuvit_hf.models.configuration_nuvit import TOKENIZERS, NUViTConfig
 from nuvit_hf.models.pattern_views import view_shape
 from nuvit_hf.models.tokens_patterns import PATTERN_SETTINGS
 from nuvit_hf.train.defaults import encoder_settings, image_model, image_row, schedule
-from nuvit_hf.train.examples import Survey
+from nuvit_hf.train.examples import Survey, TaskName
 from nuvit_hf.train.hardware import is_large
 from nuvit_hf.train.recipe import Recipe, Settings, SplitOptions, ignored
 from nuvit_hf.train.settings_files import SettingsSource
@@ -19,6 +19,7 @@ MANY_EPOCHS = 30  # images that are seen this often would be learned by heart
 _FINEST_PEAKS = 128  # the largest side at which spoke tokens are tried. A lattice's peaks do not survive much resizing
 # For each spoke stem: its learning rate, and the factor on the examples that wave packets would see.
 _SPOKE_SCHEDULES = {"peaks": (0.015, 0.6), "both": (0.015, 0.6), "object": (0.012, 3)}
+_OBLONG, _MOST_TILES, _FINER_SIZES = 2.5, 32, (96, 128, 192, 256)
 _PARTICLES_SEEN = 1_500_000
 _LEAVES_TOKENS_OPEN = {"image_size", "num_channels", "full_turn", "resampling", "diffraction"}
 _NOT_FOR_PATTERNS = {"shift", "turn", "tilt", "zoom", "erase", "mri"}
@@ -31,9 +32,13 @@ class DataOptions(SplitOptions):
 
     With `refit`, training goes on for half as many epochs again with the validation split added, once that is scored.
     `centre_by_shifts` and `flip_phases` correct particles for a model that takes no poses, by their shifts and CTFs.
-    With `local_phase`, k-space and complex images keep the phase that is not smooth.
+    With `local_phase`, k-space and complex images keep the phase that is not smooth. `tiles` cuts each picture along
+    its longer side, and the model takes the mean over the pieces. `folds` cross-validates on all of the data.
     """
 
+    task: TaskName | None = None
+    folds: int | None = Field(default=None, ge=2, le=100)
+    tiles: int = Field(default=1, ge=1, le=64)
     label_column: str | None = None
     group_by: str | None = None
     refit: bool | None = None
@@ -47,9 +52,13 @@ class DataOptions(SplitOptions):
 
 
 class ClassificationRecipe(Recipe):
-    """With `trials`, short runs choose the tokens and the augmentation, as far as the recipe leaves them open."""
+    """With `trials`, short runs choose the tokens and the augmentation, as far as the recipe leaves them open.
+
+    With `calibrate`, the logits are divided by the temperature that suits the validation split.
+    """
 
     trials: bool = False
+    calibrate: bool = False
     data: DataOptions = DataOptions()
     augmentation: Augmentation = Augmentation()
 
@@ -74,6 +83,8 @@ class ClassificationRecipe(Recipe):
         for name in ("centre_by_shifts", "flip_phases"):
             if getattr(self.data, name) is not None and (config.tokens.needs_poses or not survey.is_particles):
                 raise ignored(origin, f"data.{name}", "it is for particles, and a model that takes no poses")
+        if self.data.tiles > 1 and survey.kind != "images":
+            raise ignored(origin, "data.tiles", "it is for pictures")
         if self.data.local_phase and not survey.has_phase:
             raise ignored(origin, "data.local_phase", "this data is not all k-space or gray complex images")
         if survey.kind == "patterns":
@@ -96,6 +107,23 @@ def spoke_candidates(survey: Survey, default_size: int) -> dict[str, Settings]:
         "spokes of peaks": {"token_kind": "spokes", "spoke_stem": "peaks", "image_size": size},
         "spokes of an object": {"token_kind": "spokes", "spoke_stem": "object", "find_centre": True},
     }
+
+
+def finer_reading(survey: Survey, first: ClassificationRecipe) -> tuple[str, Settings] | None:
+    """Return a name and the settings of a reading that keeps what the `first` recipe's resizing loses, if much.
+
+    A run then sees fewer pictures, so that it takes at most about twice as long.
+    """
+    size, tiles = first.model["image_size"], min(round(survey.aspect), _MOST_TILES)
+    if survey.kind != "images" or survey.is_complex:
+        return None
+    if survey.aspect >= _OBLONG and survey.side * survey.aspect**0.5 > 2 * size:
+        return f"in {tiles} tiles", {"data": {"tiles": tiles}}
+    finer = next((x for x in _FINER_SIZES if x >= survey.detail_side), _FINER_SIZES[-1])
+    if survey.detail_side <= 1.25 * size or finer <= size:
+        return None
+    epochs = max(1, round(first.training.epochs * min(1, 2 * (size / finer) ** 2)))
+    return f"at {finer} pixels", {"model": {"image_size": finer}, "training": {"epochs": epochs}}
 
 
 def image_defaults(

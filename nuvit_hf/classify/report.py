@@ -9,46 +9,20 @@ from numpy.typing import NDArray
 
 from nuvit_hf.classify.attribution import attribute
 from nuvit_hf.classify.attribution_plots import classes_figure
-from nuvit_hf.classify.inference import Answers
-from nuvit_hf.metrics.classification import FEWEST_GROUPS
+from nuvit_hf.classify.score_plots import confusion_figure, probability_figure, regression_figure, short
+from nuvit_hf.classify.scoring import Outputs
+from nuvit_hf.metrics.resampling import FEWEST_GROUPS
 from nuvit_hf.models.grids import Grid
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.report.page import Section, plot_style, provenance, render_page
 from nuvit_hf.report.plots import gallery, show_image, show_spectrum, training_curves
-from nuvit_hf.report.score_notes import describe_trials, score_notes
+from nuvit_hf.report.score_notes import SCORE_NAMES, describe_trials, headlines, score_notes, score_text, split_title
 from nuvit_hf.train.examples import Examples
 from nuvit_hf.train.rows import sample_rows
 
 _MISTAKES = 12
-_NAMED_CLASSES = 30
-_MATRIX_SIDE = 500
 _EXPLAINED_CLASSES, _EXPLAINED_EACH, _EXPLAINED_SLICES = 100, 12, 96
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= 18 else name[:17] + "…"
-
-
-def confusion_figure(truth: NDArray[np.int64], answers: NDArray[np.int64], classes: tuple[str, ...]) -> Figure:
-    """Draw how often each true class (a row) got each answer (a column). Very many classes share cells."""
-    side, extent = min(len(classes), _MATRIX_SIDE), (-0.5, len(classes) - 0.5)
-    counts = np.histogram2d(truth, answers, side, [extent, extent])[0]
-    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    figure = Figure(figsize=(6.5, 5.5))
-    axes = figure.subplots()
-    picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(*extent, *extent[::-1]))
-    figure.colorbar(picture, label="Share of the true class", shrink=0.8)
-    axes.set(xlabel="Predicted class", ylabel="True class")
-    if side <= _NAMED_CLASSES:
-        names = [_short(name) for name in classes]
-        axes.set_xticks(range(side), names, rotation=45, ha="right", rotation_mode="anchor")
-        axes.set_yticks(range(side), names)
-        for row, column in zip(*np.nonzero(counts), strict=True):
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            size = min(9, 130 / side)
-            axes.text(column, row, f"{counts[row, column]:.0f}", ha="center", va="center", color=colour, size=size)
-    return figure
 
 
 def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
@@ -64,55 +38,74 @@ def grid_figure(image: NDArray[np.float32], grid: Grid) -> Figure:
     return figure
 
 
-def _scores(record: dict[str, Any], class_count: int) -> Section:
+def _scores(record: dict[str, Any]) -> Section:
     counts = ", ".join(f"{split['count']:,} {name}" for name, split in record["data"].items())
-    text = f"{counts} examples in {class_count} classes. In brackets are 95% bootstrap intervals."
-    text = " ".join([text, *score_notes(record)])
+    text = f"{counts} examples. In brackets are 95% bootstrap intervals."
+    if folds := record.get("folds"):
+        text = (
+            f"{sum(x['count'] for x in record['data'].values()):,} examples in {len(folds)} folds. In brackets are 95% "
+            "intervals of the mean over the folds. The answers below are from models that had not seen them, and the "
+            "saved model was trained on all."
+        )
+    text = " ".join([*headlines(record), text, *score_notes(record)])
     if record["recipe"]["data"]["refit"]:
         text += " Everything here about the validation split dates from before the model was trained on it too."
     for name, intervals in record["intervals"].items():
-        if (groups := intervals["groups"] or 0) >= FEWEST_GROUPS:
+        if (groups := intervals.get("groups") or 0) >= FEWEST_GROUPS:
             text += f" Those of the {name} split are over its {groups:,} subjects or groups."
         elif groups:
             text += (
                 f" The {name} split has only {groups} group(s), so its intervals are over examples, and too narrow if "
                 "several come from one subject."
             )
-
-    def cell(split: str, metric: str) -> str:
-        low, high = record["intervals"][split]["scores"][metric]
-        return f"{record['results'][split][metric]:.4f} ({low:.3f} to {high:.3f})"
-
-    splits, metrics = record["results"], record["results"]["validation"]
-    return Section("Scores", text, [["", *splits], *([x, *(cell(split, x) for split in splits)] for x in metrics)])
-
-
-def _mistakes(examples: Examples, found: Answers, processor: NUViTImageProcessor) -> Section:
-    title, answers, confidence = "Worst mistakes", found["label"][:, 0], found["score"][:, 0]
-    wrong = np.flatnonzero(answers != examples.labels)
-    worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:_MISTAKES]]
-    if not len(worst):
-        return Section(title, "The model made no mistake on the validation split.")
-    rows: list[list[Any]] = [
-        [n, name, examples.classes[true], examples.classes[answer], f"{sure:.0%}"]
-        for n, (name, true, answer, sure) in enumerate(
-            zip(
-                examples.source.references(examples.rows[worst], examples.groups is not None),
-                examples.labels[worst],
-                answers[worst],
-                confidence[worst],
-                strict=True,
-            ),
-            1,
-        )
+    splits = record["results"]
+    rows = [
+        [name, *(score_text(record, split, x) if x in scores else "" for split, scores in splits.items())]
+        for x, name in SCORE_NAMES.items()
+        if any(x in scores for scores in splits.values())
     ]
-    captions = [f"{n}. {_short(true)}\n→ {_short(answer)}" for n, _, true, answer, _ in rows]
+    return Section("Scores", text, [["", *map(split_title, splits)], *rows])
+
+
+def _mistakes(examples: Examples, outputs: Outputs, processor: NUViTImageProcessor) -> Section:
+    title, classes, scores = "Worst mistakes", np.array(examples.classes), outputs["scores"]
+    if examples.targets is None:
+        sizes = outputs["confidence"] * (outputs["ranked"][:, 0] != examples.labels)
+    else:
+        sizes = np.abs(scores - examples.targets).max(1)
+        sizes *= (sizes > 0.5) | (examples.task == "regression")
+    if not len(worst := np.argsort(-sizes, kind="stable")[: min(_MISTAKES, np.count_nonzero(sizes))]):
+        return Section(title, "The model made no mistake on the validation examples.")
+    if examples.targets is None:
+        answers = [classes[x[worst]].tolist() for x in (examples.labels, outputs["ranked"][:, 0])]
+    elif examples.task == "regression":
+        answers = [[f"{value:.4g}" for value in x[worst, 0]] for x in (examples.targets, scores)]
+    else:
+        answers = [["; ".join(classes[row > 0.5]) or "none" for row in x[worst]] for x in (examples.targets, scores)]
+    names = examples.source.references(examples.rows[worst], examples.groups is not None)
+    last, form = ("error", "{:.4g}") if examples.task == "regression" else ("confidence", "{:.0%}")
+    rows = [[n, *cells] for n, cells in enumerate(zip(names, *answers, map(form.format, sizes[worst]), strict=True), 1)]
     return Section(
         title,
-        "The wrong answers on the validation split that the model was surest of. Wrong labels often turn up here.",
-        [["#", "example", "true class", "answer", "confidence"], *rows],
-        gallery(examples.source.pictures(examples.rows[worst], processor), captions),
+        "The validation examples on which the model was most surely wrong. Wrong labels often turn up here.",
+        [["#", "example", "truth", "answer", last], *rows],
+        gallery(
+            examples.source.pictures(examples.rows[worst], processor),
+            [f"{n}. {short(str(x))}\n→ {short(str(y))}" for n, _, x, y, _ in rows],
+        ),
     )
+
+
+def _answers(examples: Examples, outputs: Outputs, is_calibrated: bool) -> list[Section]:
+    if examples.task == "regression":
+        return [Section("Predictions", "On the validation examples.", figure=regression_figure(examples, outputs))]
+    text = "On the validation examples. Where the calibration follows the diagonal, a probability means what it says."
+    text += " The probabilities were scaled to suit these examples, by one temperature." * is_calibrated
+    sections = [Section("Probabilities", text, figure=probability_figure(examples, outputs))]
+    if examples.targets is None:
+        confusion = confusion_figure(examples.labels, outputs["ranked"][:, 0], examples.classes)
+        sections.insert(0, Section("Confusion matrix", "On the validation examples.", figure=confusion))
+    return sections
 
 
 def _frequencies(examples: Examples, model: NUViTForImageClassification, processor: NUViTImageProcessor) -> Section:
@@ -125,7 +118,7 @@ def _frequencies(examples: Examples, model: NUViTForImageClassification, process
             own.append(attribute(model, batch["pixel_values"], label, view, steps=8))
             if (slices := slices + len(batch["pixel_values"])) * len(labels) >= _EXPLAINED_SLICES:
                 break
-        name = _short(examples.classes[label])
+        name = short(examples.classes[label])
         found[f"{name} ({label})" if name in found else name] = own[0]._replace(
             polar=np.mean([x.polar for x in own], 0)
         )
@@ -141,19 +134,18 @@ def classification_report(
     name: str,
     record: dict[str, Any],
     validation: Examples,
-    answers: Answers,
+    outputs: Outputs,
     model: NUViTForImageClassification,
     processor: NUViTImageProcessor,
 ) -> str:
     """Return the HTML for a finished run's record and its answers on the validation split."""
-    confusion = confusion_figure(validation.labels, answers["label"][:, 0], validation.classes)
     sections = [
-        _scores(record, len(validation.classes)),
+        _scores(record),
         Section("Training curves", figure=training_curves(record["history"])),
-        Section("Confusion matrix", "On the validation split.", figure=confusion),
-        _mistakes(validation, answers, processor),
+        *_answers(validation, outputs, record["recipe"].get("calibrate", False)),
+        _mistakes(validation, outputs, processor),
     ]
-    if not processor.tokens.needs_poses:
+    if not processor.tokens.needs_poses and validation.targets is None:
         sections.append(_frequencies(validation, model, processor))
     if lines := describe_trials(record.get("trials", {})):
         sections.append(Section("How the recipe was chosen", " ".join(lines)))

@@ -57,7 +57,7 @@ def _telling_accuracy(distances: NDArray[Any], labels: NDArray[np.int64], groups
 def find_shortcuts(examples: Examples, complex_images: bool) -> dict[str, float]:
     """Return the balanced accuracy that size, bit depth or channels alone reach on a sample, where it is high."""
     source = examples.source
-    if not isinstance(source, ImageSource):
+    if not isinstance(source, ImageSource) or examples.task == "multi_label":
         return {}
     sample = examples.select(_sample(examples.labels, min(_MOST_EXAMPLES, source.sample_size)))
     sizes, depths, channels = map(

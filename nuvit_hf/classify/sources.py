@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from threading import Lock
@@ -30,6 +30,7 @@ from nuvit_hf.models.mri_sampling import acceleration_of
 from nuvit_hf.models.pixel_arrays import (
     DIM_BITS,
     UnknownBitDepthError,
+    as_array,
     bits_in_use,
     channels_first,
     is_8_bit,
@@ -49,10 +50,25 @@ ACCELERATION = "acceleration"  # a batch of MRI data has this beside the model's
 _CHUNK_VALUES = 2**22
 _SCANS_AT_ONCE = 16
 _CHECKED_FOR_DEPTH = 64
+_MEASURED, _MEASURED_SIDE, _KEPT_VARIANCE = 32, 512, 0.9
 _WIDE_SHARE = 0.1  # if more of the pictures have a very wide range, all are compressed
 _FIRST_OPTIONS = ("axes", "matrix", "trajectory_unit", "variable")  # fingerprints hold these without their names
 
 logger = logging.getLogger(__name__)
+
+
+def _shape_and_detail(image: Picture) -> tuple[float, float]:
+    """Return a picture's `aspect` and `detail_side`, as a `Survey` has them. The detail is that of its middle."""
+    pixels = channels_first(image, 3)
+    sides = pixels.shape[1:]
+    middle = pixels[:, *(slice(max(0, x - _MEASURED_SIDE) // 2, (x + _MEASURED_SIDE) // 2) for x in sides)]
+    gray = np.nan_to_num(np.abs(middle.mean(0)))
+    power = np.abs(np.fft.rfft2(gray - gray.mean())) ** 2
+    needed = 2 * np.maximum(
+        np.abs(np.fft.fftfreq(len(gray)))[:, None] * sides[0], np.fft.rfftfreq(gray.shape[1]) * sides[1]
+    )
+    kept = np.bincount(needed.astype(int).ravel(), power.ravel()).cumsum()
+    return max(sides) / min(sides), float(np.searchsorted(kept, _KEPT_VARIANCE * kept[-1]))
 
 
 class ImageSource(ABC):
@@ -119,13 +135,16 @@ class ImageSource(ABC):
             is_wide = not (is_8_bit(array) or array.dtype.kind == "c") and bulk_of(array)[2]
             return np.sqrt(array[0].size), is_colour, is_8_bit(array), array.dtype.kind == "c", is_wide
 
-        looks = self._apply(look, sample_rows(rows, self.sample_size), reading, True)
+        looks = self._apply(look, sample := sample_rows(rows, self.sample_size), reading, True)
         sides, colour, eight_bit, is_complex, is_wide = zip(*looks, strict=True)
         scale = "8_bit" if any(eight_bit) or any(self._stated_bits(rows)) else "as_stored"
         if scale == "as_stored" and np.mean(is_wide) > _WIDE_SHARE and not any(is_complex):
             scale = "log_counts"
         survey = Survey("images", round(np.median(sides)), 3 if any(colour) else 1, scale, any(is_complex))
-        return survey._replace(has_phase=all(is_complex) and not any(colour))
+        aspect, detail = np.median(
+            list(self._apply(_shape_and_detail, sample_rows(sample, _MEASURED), reading, True)), 0
+        )
+        return survey._replace(has_phase=all(is_complex) and not any(colour), aspect=aspect, detail_side=detail)
 
     def references(self, rows: Rows, are_grouped: bool) -> list[str]:
         return short_names(self.names(rows))
@@ -150,7 +169,8 @@ class ImageSource(ABC):
         return list(filter(None, self._apply(bits_in_use, rows, reading, None)))
 
     def chunk_size(self, processor: NUViTImageProcessor) -> int:
-        return max(1, min(self.chunk_rows, _CHUNK_VALUES // (processor.num_channels * processor.size["height"] ** 2)))
+        values = processor.tiles * processor.num_channels * processor.size["height"] ** 2
+        return max(1, min(self.chunk_rows, _CHUNK_VALUES // values))
 
     @cached_property
     def _mostly_fills_16_bits(self) -> bool:
@@ -167,10 +187,12 @@ class ImageSource(ABC):
         """Return each item's slices and, for k-space, which is reconstructed on the `device`, its acceleration."""
         stated, accelerations = iter(self._stated_bits(rows)), []
 
-        def prepare(item: Any) -> torch.Tensor:
+        def prepare(item: Any) -> Any:
             accelerations.append(acceleration_of(item) if isinstance(item, KSpace) else 1.0)
             if bits := next(stated):
                 item = with_significant_bits(item, int(bits))
+            if processor.is_small_picture(item):
+                return as_array(item)
             try:
                 return processor.prepare_slices(item, device=device if isinstance(item, KSpace) else None).cpu()
             except UnknownBitDepthError:
@@ -178,7 +200,16 @@ class ImageSource(ABC):
                     raise
                 return processor.prepare_slices(with_significant_bits(item, 16))
 
-        items = self._apply(prepare, rows, self._reading(processor.takes_complex_images, processor.reading), keep)
+        items = list(self._apply(prepare, rows, self._reading(processor.takes_complex_images, processor.reading), keep))
+        alike = defaultdict(list)
+        for place, item in enumerate(items):
+            if isinstance(item, np.ndarray):
+                alike[item.shape].append(place)
+        for places in alike.values():
+            for place, image in zip(
+                places, processor.prepare_pictures([items[x] for x in places]).split(1), strict=True
+            ):
+                items[place] = image
         return [slices.to(torch.complex64) if processor.full_turn else slices for slices in items], accelerations
 
     def prepared(
@@ -232,7 +263,8 @@ class ImageSource(ABC):
     def _inputs(
         self, items: list[torch.Tensor], accelerations: list[float], processor: NUViTImageProcessor
     ) -> dict[str, torch.Tensor]:
-        return {"pixel_values": processor.normalize_images(torch.cat(items))}
+        counts = {"slice_counts": torch.tensor([len(x) for x in items])} if processor.tiles > 1 else {}
+        return {"pixel_values": processor.normalize_images(torch.cat(items)), **counts}
 
     def field_of_view(self, row: int, processor: NUViTImageProcessor) -> FieldOfView:
         def measure(item: Any) -> FieldOfView:

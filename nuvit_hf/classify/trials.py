@@ -31,13 +31,16 @@ logger = logging.getLogger(__name__)
 
 _SHARE = 0.06  # of the shortest candidate's examples, for each trial
 _FEWEST_STEPS = 40
+_COSTLY_SIDE, _FEWEST_COSTLY_STEPS = 128, 100  # trials on larger pictures, or on tiles, see fewer of them
 _JUDGED = (300, 2000)  # the fewest and most validation examples; between them, a sixth of a trial's examples
 _FEWEST_JUDGED = 5  # of a rare class, where the validation split has as many
 _UNCHANGED, _MIRROR, _TURNS = "unchanged", "mirror", "quarter turns"
 _UNDERSAMPLING = MRIAugmentation(acceleration=8, lowest_acceleration=3, coils=4, share=0.4)
 _SMALL_CHANGES: Settings = {"tilt": 10, "zoom": 0.1, "contrast": 0.2}
 _KEPT = 0.6  # of each pair's separation, under a change that is safe
+_SURELY_TILED = 4  # without trials, pictures that are this oblong get tiles
 _SETTLED = 0.9  # a winner with this balanced accuracy ends the trials
+_PERFECT = 0.99
 _CALM_FRACTION = 0.15
 # Spoke tokens learn fast, but often level off first. So they must lead clearly.
 _LEAD = 2.0  # the factor in the odds of a right answer
@@ -124,14 +127,18 @@ class Trials:
     def shortened(self, recipe: ClassificationRecipe) -> ClassificationRecipe:
         """Return a recipe's trial. It takes smaller batches, to have more steps."""
         batch_size = recipe.training.batch_size
-        settings = {
-            "epochs": self.examples / len(self.trained),
-            "batch_size": max(batch_size // 2, min(batch_size, 16)),
-        }
+        settings: Settings = {"batch_size": max(batch_size // 2, min(batch_size, 16)), "patience": None}
+        cost = recipe.data.tiles * max(1, recipe.model["image_size"] / _COSTLY_SIDE) ** 2
+        fewest = min(self.examples, _FEWEST_COSTLY_STEPS * settings["batch_size"])
+        settings["epochs"] = max(self.examples / cost, fewest) / len(self.trained)
         model = dict(recipe.model)
         if "norm_group_size" in model:
             model["norm_group_size"] = max(1, model["norm_group_size"] * settings["batch_size"] // batch_size)
-        return recipe.model_copy(update={"model": model, "training": recipe.training.model_copy(update=settings)})
+        data, training = (
+            recipe.data.model_copy(update={"task": "classification"}),
+            recipe.training.model_copy(update=settings),
+        )
+        return recipe.model_copy(update={"model": model, "training": training, "data": data})
 
     def run(self, name: str, recipe: ClassificationRecipe, changes: list[str]) -> Trial:
         """Train a short run unless its result is saved, and show it the validation examples under these changes."""
@@ -199,16 +206,18 @@ def choose_by_trials(
     """
     recipes, (name, *others) = candidates.recipes | candidates.with_phase, candidates.recipes
     shortest = min(x.training.epochs for x in recipes.values()) * len(fitting.splits["train"])
+    recipes |= candidates.finer
     trials, done = Trials(fitting, usable, _SHARE * shortest, folder), dict[str, Trial]()
     steps = math.ceil(trials.examples / trials.shortened(recipes[name]).training.batch_size)
     is_open = len(recipes) > 1 or chooses_augmentation or candidates.may_undersample
     if steps < _FEWEST_STEPS or not is_open:
-        return recipes[name], {}
+        return next((x for x in candidates.finer.values() if x.data.tiles >= _SURELY_TILED), recipes[name]), {}
 
     def run(name: str) -> Trial:
         changes = [_MIRROR]
         if not recipes[name].config(None).tokens.turns_with_image:
             is_long = recipes[name].training.epochs >= MANY_EPOCHS  # a short run only loses time to these
+            is_long &= recipes[name].data.task != "regression"  # zoom would change a size, and stay in its quartile
             changes += [_TURNS, *(_SMALL_CHANGES if is_long and chooses_augmentation else ())]
         done[name] = trials.run(name, recipes[name], changes)
         return done[name]
@@ -222,6 +231,9 @@ def choose_by_trials(
         is_needed = done[more[0]].surely_beats(done[less[0]]) or not done[less[0]].separations().learned_share
         name, *others = more if is_needed else less
         first = done[name]
+    for finer in candidates.finer if first.balanced_accuracy < _PERFECT else ():
+        if run(finer).surely_beats(first) or not first.separations().learned_share:
+            name, others, first = finer, others if not done[finer].separations().learned_share else [], done[finer]
     is_upright = _TURNS in first.logits and first.is_spoiled_by(_TURNS)
     for other in others if first.judges_every_class and not is_upright else ():
         if run(other).clearly_beats(first) and done[other].balanced_accuracy > done[name].balanced_accuracy:

@@ -1,4 +1,4 @@
-"""`nuvit reconstruct`, `analyze`, `embed`, `volumes`, `fsc`, `backproject`, `select` and `mask`."""
+"""`nuvit reconstruct`, `analyze`, `volumes`, `fsc`, `backproject`, `select` and `mask`."""
 
 import json
 import shlex
@@ -19,6 +19,7 @@ from nuvit_hf.cli.options import (
     Recipe,
     Run,
     Seed,
+    Settings,
     file_options,
 )
 
@@ -41,6 +42,7 @@ def reconstruct(
     focus_mask: Annotated[Path | None, Option(help="A mask outside which the molecule is held rigid.")] = None,
     symmetry: Symmetry = None,
     recipe: Recipe = None,
+    settings: Settings = None,
     seed: Seed = None,
     analysis: Annotated[bool, Option(help="Go on to `analyze` with its defaults.")] = True,
     gradient_accumulation_steps: Accumulation = None,
@@ -56,6 +58,7 @@ def reconstruct(
         mask=mask,
         focus_mask=focus_mask,
         symmetry=symmetry,
+        settings=settings or (),
         seed=seed,
         analysis=analysis,
         gradient_accumulation_steps=gradient_accumulation_steps,
@@ -122,19 +125,6 @@ def _print_analysis(found: dict[str, Any], folder: Path, report_folder: Path) ->
             f"The halves are independent only beyond {found['results']['band_resolution_angstrom']:.0f} Å."
         )
     print(f"Analysis: {folder}\nChimeraX: {folder / 'view.cxc'}\nReport: {report_folder / 'report.html'}")
-
-
-@file_options(PARTICLE_FILE, BARE_STACK)
-def embed(
-    model: Model,
-    particles: Particles,
-    out: Annotated[Path, Option(help="A new .npy file, with a row for each particle.")],
-    device: Device = None,
-    **files: Any,
-) -> None:
-    """Give particles their latents, without training."""
-    latents = workflows.embed(model, particles, out, device=device, **files)
-    print(f"Wrote {len(latents):,} latents of size {latents.shape[1]} to {out}")
 
 
 def volumes(
@@ -244,4 +234,4 @@ def mask(
     print(f"Wrote {out}. It takes {found['share']:.1%} of the box{level}.")
 
 
-COMMANDS = (reconstruct, analyze, embed, volumes, fsc, backproject, select, mask)
+COMMANDS = (reconstruct, analyze, volumes, fsc, backproject, select, mask)

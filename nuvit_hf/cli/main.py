@@ -24,6 +24,7 @@ for command in (
     classification.train,
     classification.evaluate,
     classification.predict,
+    classification.embed,
     classification.explain,
     inspection.inspect,
     *cryoem.COMMANDS,

@@ -8,9 +8,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(help="A run folder, a saved model's folder, or a Hub name.")]
+Model = Annotated[str, Argument(help="A run folder, a saved model's folder, a Hub name, or a checkpoint's name.")]
 Run = Annotated[Path, Option(help="The run folder. The same command again resumes it.")]
 Recipe = Annotated[Path | None, Option(help="A YAML file of settings that replace the defaults.")]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting of a recipe. Repeat it for several.")
+]
 Seed = Annotated[int | None, Option(help="Seeds the weights, the split and the batches.")]
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:N or mps.", show_default="a GPU other than Apple's, else cpu")

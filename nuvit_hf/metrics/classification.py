@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nuvit_hf.metrics.resampling import Scorer
+
 Integers = NDArray[np.integer]
-FEWEST_GROUPS = 5  # that are worth resampling
 RANKED = 6  # classes to keep of a ranking: five for the top-5, and one to show that there are more
 _GRADE_WORDS = (
     "none|no|non|normal|healthy|control|absent",
@@ -21,8 +23,6 @@ _GRADE_WORDS = (
 _ROMAN = ("0", "i", "ii", "iii", "iv", "v")
 _MOST_GRADES = 10
 _MOST_BARE_GRADES = 6  # more classes with only whole numbers for names are digits, or simply numbered
-_RESAMPLES = 1000
-_RESAMPLED_EXAMPLES = 2 * 10**7  # past this in all, as few as a fifth of the resamples are drawn
 
 
 def grade_ranks(classes: Sequence[str]) -> Integers | None:
@@ -78,6 +78,11 @@ def _scores(ranked: Integers, truth: Integers, ranks: Integers | None, weights: 
     return {name: round(float(value), 12) for name, value in scores.items()}
 
 
+def ranking_scores(ranked: Integers, labels: Integers, classes: Sequence[str]) -> Scorer:
+    """Return `score_rankings` as a function of the weights."""
+    return partial(_scores, _scored_places(ranked, labels, classes), labels, grade_ranks(classes))
+
+
 def score_rankings(
     ranked: Integers, labels: Integers, classes: Sequence[str] = (), weights: NDArray[Any] | None = None
 ) -> dict[str, float]:
@@ -85,23 +90,9 @@ def score_rankings(
 
     More than five classes add the top-5 accuracy, and names of ordered grades the quadratic kappa.
     """
-    weights = np.ones(len(labels)) if weights is None else weights
-    return _scores(_scored_places(ranked, labels, classes), labels, grade_ranks(classes), weights)
+    return ranking_scores(ranked, labels, classes)(np.ones(len(labels)) if weights is None else weights)
 
 
 def score_logits(logits: NDArray[np.floating], labels: Integers, classes: Sequence[str] = ()) -> dict[str, float]:
     """Score `(N, classes)` logits against `(N,)` class numbers."""
     return score_rankings(top_classes(logits), labels, classes)
-
-
-def score_intervals(
-    ranked: Integers, labels: Integers, classes: Sequence[str], groups: NDArray[Any]
-) -> dict[str, list[float]]:
-    """Return the 95% percentile interval of each of `score_rankings`, by resampling the `(N,)` groups whole."""
-    ranked, ranks, rng = _scored_places(ranked, labels, classes), grade_ranks(classes), np.random.default_rng(0)
-    names, members = np.unique(groups, return_inverse=True)
-    samples = []
-    for _ in range(int(np.clip(_RESAMPLED_EXAMPLES / len(labels), _RESAMPLES / 5, _RESAMPLES))):
-        drawn = np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))
-        samples.append(_scores(ranked, labels, ranks, drawn[members]))
-    return {name: np.percentile([x[name] for x in samples], [2.5, 97.5]).round(4).tolist() for name in samples[0]}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 
 from .configuration_nuvit import TOKENIZERS, NUViTConfig
@@ -39,6 +40,7 @@ _FROM_CONFIG = (
     "full_turn",
     "diffraction",
 )
+_SMALL_PICTURE = 256**2
 _PARTICLE_ARGUMENTS = ("rotations", "ctf", "pixel_size", "shifts", "gain")
 _PER_CALL = (
     "size",
@@ -64,6 +66,15 @@ def _height_and_width(size: Any) -> dict[str, int]:
     return {name: value for name, value in dict(size).items() if value is not None}
 
 
+def _tiled(image: torch.Tensor, count: int) -> torch.Tensor:
+    """Cut a `(C, H, W)` image along its longer side into `count` equal pieces, which may overlap by a pixel."""
+    axis = 1 if image.shape[1] > image.shape[2] else 2
+    length = -(-image.shape[axis] // count)
+    return torch.stack(
+        [image.narrow(axis, round(x), length) for x in np.linspace(0, image.shape[axis] - length, count)]
+    )
+
+
 class NUViTImageProcessor(BaseImageProcessor):
     """Rescale, resize and normalise images, then sample their spectra. Build one with `from_config`.
 
@@ -84,6 +95,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         max_acceleration: The sparsest sampling of k-space in training. Sparser is refused, unless this is None.
         count_scale: For the value_scale "log_counts", the training pictures' median and spread.
         detector: For diffraction patterns, the fields of `pattern_data.Detector`.
+        tiles: Cut each picture along its longer side into this many, which the model pools as it does a scan's slices.
 
     The other arguments are `NUViTConfig`'s.
     """
@@ -122,6 +134,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         count_scale: Sequence[float] = (0.0, 4.0),
         diffraction: bool = False,
         detector: dict[str, Any] | None = None,
+        tiles: int = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -155,6 +168,7 @@ class NUViTImageProcessor(BaseImageProcessor):
         self.count_scale = list(count_scale)
         self.diffraction = diffraction
         self.detector = detector
+        self.tiles = tiles
         self._check()
 
     @classmethod
@@ -215,8 +229,9 @@ class NUViTImageProcessor(BaseImageProcessor):
             raise ValueError(f"slice_plane is {self.slice_plane!r}, but must be one of {', '.join(PLANES)}.")
         if self.local_phase and not (self.full_turn and self.num_channels == 1):
             raise ValueError("local_phase makes one complex image, which needs full_turn and one channel.")
-        if self.num_slices < 1:
-            raise ValueError(f"num_slices is {self.num_slices}, but must be at least 1.")
+        for name in ("num_slices", "tiles"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} is {getattr(self, name)}, but must be at least 1.")
 
     def prepare_slices(
         self, item: Any, input_data_format: str | None = None, device: Device | None = None
@@ -244,6 +259,8 @@ class NUViTImageProcessor(BaseImageProcessor):
                 "This is a magnitude image, but the model reads the phase too. Give k-space, or train with "
                 "`data: {local_phase: false}` in a recipe."
             )
+        if self.tiles > 1 and not isinstance(item, Scan | KSpace):
+            slices = _tiled(slices[0], self.tiles)
         height, width = slices.shape[2:]
         if not self.do_resize and height != width:
             raise ValueError(f"The image has {height} × {width} pixels, but without do_resize it must be square.")
@@ -255,6 +272,25 @@ class NUViTImageProcessor(BaseImageProcessor):
         if is_mri or ((self.value_scale == "bright_level" or self.local_phase) and self.do_rescale):
             return with_bright_level(slices, self.bright_level)
         return slices
+
+    def is_small_picture(self, item: Any) -> bool:
+        """Tell whether `prepare_pictures` takes the item's array: an 8-bit picture that only needs resizing."""
+        is_plain = self.value_scale in ("8_bit", "by_type") and self.do_rescale and self.do_resize and self.tiles == 1
+        has_steps = self.tokens.needs_poses or self.centre_by_shifts or self.flip_phases or self.full_turn
+        is_picture = isinstance(item, Image.Image) and item.mode in ("L", "RGB") and "transparency" not in item.info
+        return (
+            is_plain
+            and not has_steps
+            and is_picture
+            and item.width * item.height <= _SMALL_PICTURE
+            and self.num_channels in (1, 3)
+        )
+
+    def prepare_pictures(self, pictures: Sequence[np.ndarray]) -> torch.Tensor:
+        """Return `prepare_slices` of 8-bit `(H, W)` or `(H, W, 3)` pictures of one shape, in a fraction of the time."""
+        stack = torch.from_numpy(np.stack(pictures))
+        images = (stack[:, None] if stack.ndim == 3 else stack.permute(0, 3, 1, 2)).contiguous() / 255
+        return conform(images, self.num_channels, self.size["height"], self.resampling)
 
     @property
     def _keeps_stored_phase(self) -> bool:
@@ -380,7 +416,7 @@ class NUViTImageProcessor(BaseImageProcessor):
             raise ValueError(f"The images have sides of {sides} pixels, but without do_resize they must be equal.")
         batch = self.normalize_images(torch.cat(prepared))
         data = {"pixel_values": batch}
-        if any(isinstance(image, Scan | KSpace) for image in images):
+        if self.tiles > 1 or any(isinstance(image, Scan | KSpace) for image in images):
             data["slice_counts"] = torch.tensor([len(slices) for slices in prepared], device=batch.device)
         if self.tokens.reads_spectrum:
             grid = self.grid._replace(image_size=sides[0])

@@ -45,6 +45,8 @@ def training_curves(history: Sequence[dict[str, float]]) -> Figure:
     for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for key, label in curves.items():
             entries = [entry for entry in history if key in entry]
+            if not entries:
+                continue
             style = "C1o-" if label == "validation" else "C0-"
             axes.plot([x["epoch"] for x in entries], [x[key] for x in entries], style, label=label, markersize=3)
         axes.set(xlabel="Epoch", ylabel=title)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -26,6 +26,12 @@ if TYPE_CHECKING:
     from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
     from nuvit_hf.models.modeling_nuvit import NUViTModel
 
+TaskName = Literal["classification", "multi_label", "regression"]
+PROBLEM_TYPES: dict[TaskName, str] = {  # as transformers' configs name them
+    "classification": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
 MAX_CLASSES = 50_000
 _CHECKED_AT_ONCE = 256
 
@@ -35,7 +41,8 @@ class Survey(NamedTuple):
 
     `kind` is "images", "scans" for MRI data, "patterns", "particles", or "posed_particles" for particles with poses
     and CTFs. `has_shifts` and `has_ctf` say what a particle file holds. With `has_phase`, all is k-space or complex
-    images.
+    images. For pictures, `aspect` is the longer side over the shorter, and `detail_side` the side to which they could
+    be resized and keep most of their variance.
     """
 
     kind: str
@@ -47,6 +54,8 @@ class Survey(NamedTuple):
     has_shifts: bool = False
     has_ctf: bool = False
     has_phase: bool = False
+    aspect: float = 1.0
+    detail_side: float = 0.0
 
     @property
     def is_particles(self) -> bool:
@@ -109,7 +118,9 @@ class Source(Protocol):
 class Examples:
     """Some rows of a source. `labels` index `classes`; rows with equal `groups` must stay in one split.
 
-    `grouped_by` names the columns, or whatever else, that the groups come from.
+    `grouped_by` names the columns, or whatever else, that the groups come from. `label_column` is blank if the labels
+    are classes by their very form. For another `task`, `classes` name the columns of the `(N, classes)` targets, and
+    `labels` are only strata for splitting: quartiles of a quantity, or each list's rarest label.
     """
 
     source: Source
@@ -119,32 +130,47 @@ class Examples:
     groups: NDArray[Any] | None = None
     grouped_by: tuple[str, ...] = ()
     may_be_grades: bool = True
+    label_column: str = ""
+    task: TaskName = "classification"
+    targets: NDArray[np.floating] | None = None
 
     @property
     def grade_names(self) -> tuple[str, ...]:
         """The names from which scores may tell an order of the classes. A particle's class number has none."""
-        return self.classes if self.may_be_grades else ()
+        return self.classes if self.may_be_grades and self.targets is None else ()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def select(self, keep: NDArray[Any]) -> Examples:
         """Keep the examples at these positions, or under this mask."""
-        groups = None if self.groups is None else self.groups[keep]
-        return replace(self, rows=self.rows[keep], labels=self.labels[keep], groups=groups)
+        groups, targets = (None if values is None else values[keep] for values in (self.groups, self.targets))
+        return replace(self, rows=self.rows[keep], labels=self.labels[keep], groups=groups, targets=targets)
+
+    def as_strata(self, count: int) -> Examples:
+        """Return examples of any task as examples of `count` classes."""
+        if self.targets is None:
+            return self
+        return replace(self, classes=tuple(map(str, range(count))), task="classification", targets=None)
 
     def relabel(self, classes: tuple[str, ...], owner: str) -> Examples:
         """Number the labels as `classes` does, matching by name. `owner` says whose classes they are."""
-        numbers = _match_names(self.classes, classes)
-        labels = np.array(numbers)[self.labels]
-        if (labels < 0).any():
-            first = int(labels.argmin())
-            item, unknown = self.source.names([self.rows[first]])[0], self.classes[self.labels[first]]
+        if self.task == "regression" or classes == self.classes:
+            return replace(self, classes=classes)
+        numbers = np.array(_match_names(self.classes, classes))
+        places, own = (np.arange(len(self)), self.labels) if self.targets is None else np.nonzero(self.targets)
+        if (numbers[own] < 0).any():
+            first = int(numbers[own].argmin())
+            item, unknown = self.source.names([self.rows[places[first]]])[0], self.classes[own[first]]
             raise InputError(
                 f"{item} has the class {unknown!r}, which is not among those of {owner} ({abbreviate(classes)}). "
                 "Rename the class, or leave its examples out."
             )
-        return replace(self, labels=labels, classes=classes)
+        if self.targets is None:
+            return replace(self, labels=numbers[own], classes=classes)
+        targets = np.zeros((len(self), len(classes)), np.float32)
+        targets[places, numbers[own]] = 1
+        return replace(self, classes=classes, targets=targets)
 
     @cached_property
     def keys(self) -> NDArray[np.uint64]:
@@ -153,7 +179,8 @@ class Examples:
 
     def fingerprint(self) -> str:
         """Identify the data: its contents, labels, groups and metadata."""
-        return fingerprint(self.keys, self.groups, self.source.metadata(self.rows), self.labels, self.classes)
+        metadata = chain(self.source.metadata(self.rows), [] if self.targets is None else [self.targets])
+        return fingerprint(self.keys, self.groups, metadata, self.labels, self.classes)
 
 
 def _match_names(names: Sequence[str], classes: Sequence[str]) -> list[int]:

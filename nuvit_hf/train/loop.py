@@ -1,8 +1,9 @@
 """The one training loop: transformers' `Trainer`, with progress, checkpoints and resuming."""
 
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,11 +15,13 @@ from accelerate.utils import patch_environment
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import PrinterCallback
 from transformers.utils import logging as transformers_logging
 
-from nuvit_hf.io.errors import InputError
+from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.train.batches import Batch, BatchedArrays, Draw, Steps, keep_batch
+from nuvit_hf.train.best_weights import BestWeights, load_best
 from nuvit_hf.train.checkpoints import Checkpoints, last_checkpoint
 from nuvit_hf.train.hardware import enough_memory
 from nuvit_hf.train.optimizers import make_optimizer, make_scheduler
@@ -32,6 +35,7 @@ _LOGS_PER_CHECKPOINT = 10
 _CHECKPOINTS_PER_RUN = 10
 _SETTLING_STEPS = (2, 12)  # before each validation, and at the end
 _CLOCKS = {"seconds": time.monotonic, "core_seconds": time.process_time}
+logger = logging.getLogger(__name__)
 History = list[dict[str, float]]
 
 
@@ -51,6 +55,32 @@ class Task(NamedTuple):
     transform: Callable[[Batch, NDArray[np.float32], int], Batch]
     score: Callable[[Any], dict[str, float]] | None = None
     keep: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+
+
+class Reporting(NamedTuple):
+    """The `services` of `Trainer`'s `report_to`, and the folder of TensorBoard's files."""
+
+    services: tuple[str, ...] = ()
+    folder: Path = Path()
+
+    @classmethod
+    def to(cls, names: str | Sequence[str] | None, folder: Path) -> "Reporting":
+        """Refuse a service that is unknown or not installed."""
+        listed = names.split(",") if isinstance(names, str) else names or ()
+        services = tuple(name for x in listed if (name := x.strip().lower()) != "none")
+        try:
+            for callback in get_reporting_integration_callbacks(list(services)):
+                callback()
+        except (ValueError, RuntimeError, ImportError) as error:
+            raise InputError(f"--report-to {','.join(services)}: {first_line(error)}") from error
+        return cls(services, folder)
+
+    def part(self, name: str) -> "Reporting":
+        """Return the reporting of one of a run's several trainings."""
+        return self._replace(folder=self.folder / name)
+
+
+_SILENT = Reporting()
 
 
 class _Monitor(TrainerCallback):
@@ -126,7 +156,7 @@ class _Trainer(Trainer):
 
 
 def _arguments(
-    recipe: Recipe, steps: int, validation_batch: int, folder: Path, device: torch.device
+    recipe: Recipe, steps: int, validation_batch: int, folder: Path, device: torch.device, report_to: Sequence[str]
 ) -> TrainingArguments:
     logging_steps = max(1, steps // (_CHECKPOINTS_PER_RUN * _LOGS_PER_CHECKPOINT))
     checkpoint_steps = logging_steps * max(1, steps // (_CHECKPOINTS_PER_RUN * logging_steps))
@@ -152,7 +182,7 @@ def _arguments(
         ddp_find_unused_parameters=False,
         ddp_broadcast_buffers=False,  # only batch norm's change in training, and `_settle_norms` replaces those
         disable_tqdm=True,
-        report_to="none",
+        report_to=list(report_to),
     )
 
 
@@ -196,6 +226,7 @@ def fit(
     validation_set: BatchedArrays,
     recipe: Recipe,
     run: Path,
+    reporting: Reporting = _SILENT,
 ) -> History:
     """Train the model in place on its device, from the run folder's last checkpoint if any. Return `Trainer`'s log."""
     schedule, device, folder = recipe.training, model.device, run / CHECKPOINTS
@@ -208,20 +239,24 @@ def fit(
     # Trainer fills the processes' last turn with repeated examples, which then count in the validation loss.
     validation_batch = even_step(len(validation_set), math.ceil(schedule.batch_size / parts), process_count())
     optimizer, monitor = make_optimizer(model, schedule), _Monitor(epoch)
+    best = BestWeights(schedule.patience)
     advice = (
         f"Repeat the command with --gradient-accumulation-steps {2 * schedule.gradient_accumulation_steps}, which "
         "takes each batch in smaller parts and learns the same. The run resumes."
     )
-    with patch_environment(accelerate_torch_device=str(device)), _without_bars():
+    with (
+        patch_environment(accelerate_torch_device=str(device), tensorboard_logging_dir=str(reporting.folder)),
+        _without_bars(),
+    ):
         trainer = _Trainer(
             model,
-            _arguments(recipe, steps, validation_batch, folder, device),
+            _arguments(recipe, steps, validation_batch, folder, device, reporting.services),
             data_collator=keep_batch,
             train_dataset=epoch,
             eval_dataset=validation_set,
             compute_metrics=task.score,
             preprocess_logits_for_metrics=task.keep,
-            callbacks=[monitor, Checkpoints()],
+            callbacks=[monitor, best, Checkpoints()],
             optimizers=(optimizer, make_scheduler(optimizer, schedule, steps)),
         )
         trainer.task, trainer.in_bfloat16 = task, schedule.precision == "bfloat16"
@@ -233,5 +268,8 @@ def fit(
         finally:
             monitor.bar.close()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()  # undoes a launcher's mixed precision
+    if best.has_stopped:
+        logger.info("The validation loss has stopped falling, so training ends with its best weights.")
+        load_best(model, folder)
     trainer.settle_norms(_SETTLING_STEPS[1])
     return trainer.state.log_history

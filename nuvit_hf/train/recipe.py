@@ -1,7 +1,7 @@
 """A recipe: everything that decides a run's result, apart from the data."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 import yaml
@@ -51,10 +51,12 @@ class Schedule(Section):
 
     An example's weight in the loss is its class's count to the power of minus `class_balance`.
     `gradient_accumulation_steps` cuts each process's share of a batch into that many parts, which only saves memory.
+    With `patience`, training stops after so many of its ten validations without a lower loss, at its best weights.
     """
 
     epochs: float = Field(default=1, gt=0)
     batch_size: int = Field(default=64, ge=1)
+    patience: int | None = Field(default=None, ge=1)
     gradient_accumulation_steps: int = Field(default=1, ge=1, le=4096)
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = Field(default=6e-3, gt=0)
@@ -135,10 +137,38 @@ def ignored(origin: SettingsSource, name: str, reason: str) -> InputError:
 Kind = TypeVar("Kind", bound=Recipe)
 
 
-def read_recipe(recipe: SettingsSource, kind: type[Kind], **overrides: Any) -> Kind:
-    """Check a YAML file, or the same settings as a mapping. `overrides` that are not None replace its own."""
+def read_recipe(recipe: SettingsSource, kind: type[Kind], settings: Sequence[str] = (), **overrides: Any) -> Kind:
+    """Check a YAML file, or the same settings as a mapping.
+
+    Args:
+        settings: Texts such as "training.epochs=3", which replace the recipe's own.
+        overrides: Those that are not None replace both.
+    """
     for key, section in overrides.items():
         if isinstance(section, dict):
             overrides[key] = {name: value for name, value in section.items() if value is not None} or None
     said = read_settings(recipe, kind, _UNNAMED)
+    for text in settings:
+        said = read_settings(_assignment(text, kind), kind, f"--set {text}").over(said.model_dump(exclude_unset=True))
     return read_settings(overrides, kind, "The options").over(said.model_dump(exclude_unset=True))
+
+
+def _assignment(text: str, kind: type[Recipe]) -> Settings:
+    """Turn KEY=VALUE into nested settings. A key may leave out its section if only one has it."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    try:
+        nested, path = yaml.safe_load(value), key.lower().replace("-", "_").split(".")
+    except yaml.YAMLError:
+        equals = ""
+    if not (key and equals and value):
+        raise InputError(f"--set {text} cannot be read. Write KEY=VALUE, such as training.weight_decay=0.1.")
+    if path[0] not in kind.model_fields:
+        keys = {name: getattr(x.annotation, "model_fields", ()) for name, x in kind.model_fields.items()}
+        keys["model"] = MODEL_SETTINGS
+        if not (owners := [name for name, own in keys.items() if path[0] in own]):
+            known = [*keys, *(x for own in keys.values() for x in own)]
+            raise InputError(f"--set {text}: {unknown_key(path[0], known)}")
+        path = [*owners[:1], *path]
+    for name in reversed(path):
+        nested = {name: nested}
+    return nested

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig
 
+from nuvit_hf.io.checkpoints import located
 from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.io.files import is_hub_name
 from nuvit_hf.io.run_records import read_record
@@ -23,10 +24,11 @@ Model = TypeVar("Model", bound=NUViTPreTrainedModel)
 
 def load_config(model: str | Path) -> NUViTConfig:
     """Read the config of a run folder, model folder or Hub repository, refusing anything but a NUViT model."""
+    model = located(model)
     folder, record = Path(model), read_record(Path(model))
     if record is not None and "results" not in record:
         raise InputError(f"{model} is a run that has not finished. Repeat its command to resume it.")
-    fix = "Give a run folder, a folder from save_pretrained, or a Hub name."
+    fix = "Give a run folder, a folder from save_pretrained, a Hub name, or a checkpoint such as nuvit-cifar10."
     if not is_hub_name(model) and not (folder / "config.json").is_file():
         raise InputError(f"{model} is not a model: there is no {folder / 'config.json'}. {fix}")
     try:
@@ -51,7 +53,7 @@ def _reading(model: str | Path) -> Iterator[None]:
 def load_processor(model: str | Path) -> NUViTImageProcessor:
     """Load the processor of what `load_config` has accepted."""
     with _reading(model):
-        return NUViTImageProcessor.from_pretrained(model)
+        return NUViTImageProcessor.from_pretrained(located(model))
 
 
 def load_model(model: str | Path, kind: type[Model], device: Device = "cpu") -> tuple[Model, NUViTImageProcessor]:
@@ -60,11 +62,11 @@ def load_model(model: str | Path, kind: type[Model], device: Device = "cpu") -> 
     if config.architectures != [kind.__name__]:
         raise InputError(
             f"{model} holds a {', '.join(config.architectures or ['config alone'])}, but this command needs a "
-            f"{kind.__name__}. predict takes runs of nuvit train; embed and volumes, of nuvit reconstruct."
+            f"{kind.__name__}. predict takes runs of nuvit train; volumes, of nuvit reconstruct."
         )
     with _reading(model):
         network, loading = kind.from_pretrained(
-            model, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+            located(model), config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
         )
     if loading["missing_keys"]:
         raise InputError(f"{model} lacks the weight {min(loading['missing_keys'])}. Save the model again.")

@@ -70,6 +70,11 @@ def held_out(
     return held[unit]
 
 
+def has_every_class(examples: Examples) -> bool:
+    """Tell whether examples of one class each have them all."""
+    return examples.targets is not None or len(np.unique(examples.labels)) == len(examples.classes)
+
+
 def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Examples, Examples]:
     """Split into training and validation examples, as `held_out` marks them."""
     groups = np.arange(len(examples)) if examples.groups is None else examples.groups
@@ -77,18 +82,25 @@ def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Exa
     return examples.select(~held), examples.select(held)
 
 
-def training_splits(splits: Splits, data: str, fraction: float | None, seed: int) -> Splits:
-    """Check that the data can be learned from, number all labels alike, and add a validation split if it lacks one."""
-    if "train" not in splits:
-        raise InputError(f"{data} has no training split, only {', '.join(splits)}. Add one named train.")
-    train = splits["train"]
-    classes = tuple(train.classes[label] for label in np.unique(train.labels))
-    if not 2 <= len(classes) <= MAX_CLASSES:
+def learnable_classes(train: Examples, data: object) -> tuple[str, ...]:
+    """Return the classes that the examples have, or the names of their targets, if there is something to learn."""
+    if train.targets is not None and not np.ptp(train.targets, axis=0).any():
+        raise InputError(f"{data} has the same {train.label_column or 'label'} in every row. Use --label-column.")
+    classes = train.classes if train.targets is not None else tuple(train.classes[x] for x in np.unique(train.labels))
+    if not (2 if train.targets is None else 1) <= len(classes) <= MAX_CLASSES:
         found = f"only the class {classes[0]!r}" if len(classes) == 1 else f"{len(classes):,} classes"
         raise InputError(
             f"{data} has {found}, but training needs 2 to {MAX_CLASSES:,}. Check the labels, and give "
             "the folder that directly holds the classes."
         )
+    return classes
+
+
+def training_splits(splits: Splits, data: str, fraction: float | None, seed: int) -> Splits:
+    """Check that the data can be learned from, number all labels alike, and add a validation split if it lacks one."""
+    if "train" not in splits:
+        raise InputError(f"{data} has no training split, only {', '.join(splits)}. Add one named train.")
+    classes = learnable_classes(splits["train"], data)
     splits = {name: examples.relabel(classes, "the training split") for name, examples in splits.items()}
     for (name, examples), (other_name, other) in combinations(splits.items(), 2):
         if examples.groups is None or other.groups is None:
@@ -101,7 +113,7 @@ def training_splits(splits: Splits, data: str, fraction: float | None, seed: int
             )
     if "validation" not in splits:
         splits["train"], splits["validation"] = hold_out(splits["train"], fraction, seed)
-        if not len(splits["validation"]) or len(np.unique(splits["train"].labels)) < len(classes):
+        if not len(splits["validation"]) or not has_every_class(splits["train"]):
             raise InputError(
                 f"{data} is too small to hold out a validation split and still train on every class. "
                 "Give each class at least 2 examples, from different groups if it has groups."

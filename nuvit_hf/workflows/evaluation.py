@@ -9,21 +9,21 @@ from numpy.typing import NDArray
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.copies import KNOWN_EXAMPLES, pixel_keys
-from nuvit_hf.classify.inference import Sparsest, best_answers, class_names, classify
+from nuvit_hf.classify.inference import Sparsest, class_names, classify
 from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
+from nuvit_hf.classify.scoring import outputs_of, score
 from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.items import FileOptions, for_model, separate
 from nuvit_hf.io.run_records import TRAINED_ON, read_record
-from nuvit_hf.metrics.classification import score_rankings
 from nuvit_hf.models.devices import Device
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.mri_sampling import beyond_training, is_sparser
 from nuvit_hf.train.batches import Batch
-from nuvit_hf.train.examples import Examples
+from nuvit_hf.train.examples import PROBLEM_TYPES, Examples
 from nuvit_hf.train.hardware import choose_device, enough_memory
 from nuvit_hf.train.saved_models import load_config, load_model
 from nuvit_hf.train.splits import Splits
@@ -55,9 +55,9 @@ def evaluate(
         device: As for `train`.
         files: The options of `io.read_particles` and `io.kspace.read_kspace`.
     Returns:
-        "split", "count", "accuracy", "balanced_accuracy", "macro_f1" and "kappa". More than five classes add
-        "top5_accuracy", and ordered grades "quadratic_kappa". "left_out" counts any examples of a test or
-        validation split that are not scored. Undersampled k-space adds its highest "acceleration".
+        "split", "count" and the scores of the model's task, which docs/training.md lists. "left_out" counts any
+        examples of a test or validation split that are not scored. Undersampled k-space adds its highest
+        "acceleration".
     """
     device = choose_device(device)
     if load_config(model).architectures == [NUViTForReconstruction.__name__]:
@@ -67,11 +67,18 @@ def evaluate(
 
         return score_reconstruction(model, data, Path(true_volumes), label_column, device, **separate(files)[0])
     classifier, processor = load_model(model, NUViTForImageClassification, device)
-    if classifier.config.problem_type not in (None, "single_label_classification") or classifier.num_labels < 2:
-        raise InputError(f"{model} does not pick one class of several, which is what evaluate scores. Use predict.")
+    tasks = {kind: name for name, kind in PROBLEM_TYPES.items()}
+    task = tasks.get(classifier.config.problem_type or "", "classification")
+    if (task == "regression") != (classifier.num_labels == 1) and task != "multi_label":
+        raise InputError(f"{model} gives neither classes nor one quantity, which is what evaluate scores. Use predict.")
     record = read_record(Path(model))
     recipe = ClassificationRecipe(**record["recipe"]) if record else ClassificationRecipe()
-    columns = ColumnChoice(label_column, usual_label=recipe.data.label_column, usual_group=recipe.data.group_by)
+    columns = ColumnChoice(
+        label_column,
+        usual_label=recipe.data.label_column or (class_names(classifier.config)[0] if task == "regression" else None),
+        usual_group=recipe.data.group_by,
+        task=task,
+    )
     splits = load_splits(data, columns, **for_model(files, processor.diffraction))
     name: str = next(name for name in ("test", "validation", "train") if name in splits)
     known, total = _known_keys(Path(model), name), len(splits[name])
@@ -88,7 +95,9 @@ def evaluate(
             keys.append(pixel_keys(batch))
 
     lenient = processor.with_settings(max_acceleration=None)
-    answers = classify(classifier, lenient, examples.source, examples.rows, best_answers(classifier.config), look)
+    answers = classify(
+        classifier, lenient, examples.source, examples.rows, outputs_of(classifier.config, len(examples)), look
+    )
     if keys:  # a copy in another format shows only once it is decoded
         copies = np.isin(np.concatenate(keys), known)
         examples, answers = _without(examples, copies, model), answers[~copies]
@@ -103,7 +112,7 @@ def evaluate(
             name,
             total,
         )
-    scores = score_rankings(answers["label"], examples.labels, examples.grade_names)
+    scores = score(examples, answers)
     sparsest.warn_if_unrecorded(processor)
     if is_sparser(sparsest.acceleration, seen):
         logger.warning("Warning: predict refuses such data. %s", beyond_training(sparsest.acceleration, seen or 1))

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from nuvit_hf.classify.attribution import attribute
 from nuvit_hf.classify.attribution_plots import attribution_figure
 from nuvit_hf.classify.inference import best_answers, class_names, classify
-from nuvit_hf.classify.loading import load_unlabelled, places_of
+from nuvit_hf.classify.loading import as_paths, load_unlabelled, places_of
 from nuvit_hf.io.errors import InputError, abbreviate
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.items import FileOptions, for_model
@@ -51,8 +51,7 @@ def explain(
         raise InputError(f"{model} matches particles to volumes by their poses, which explain does not cover.")
     if label not in (None, *(classes := class_names(classifier.config))):
         raise InputError(f"{model} has no class {label}. Give --label one of: {abbreviate(classes)}.")
-    paths = [Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files]
-    sources = load_unlabelled(paths, **for_model(options, processor.diffraction))
+    sources = load_unlabelled(as_paths(files), **for_model(options, processor.diffraction))
     if (total := sum(map(len, sources))) > MAX_EXPLAINED:
         raise InputError(f"These are {total:,} items, over the limit of {MAX_EXPLAINED:,}. List fewer in a table.")
     answers, profiles, keep = list[dict[str, Any]](), [], best_answers(classifier.config, len(classes))

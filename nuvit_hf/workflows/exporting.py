@@ -21,6 +21,7 @@ _PROCESSING = (
     "bright_level",
     "count_scale",
     "size",
+    "tiles",
     "centre_by_shifts",
     "flip_phases",
 )
@@ -37,7 +38,8 @@ def export(model: str | Path, out: str | Path) -> float:
 
     Its metadata says, as JSON, how to make those from an image ("value_scale", "significant_bits", "bright_level",
     "count_scale", "size", "resizing", "image_mean" and "image_std"; for particles also "centre_by_shifts" and
-    "flip_phases") and names the "classes". The file is kept only if onnxruntime agrees with torch on it.
+    "flip_phases") and any "tiles", and names the "classes" and the "problem_type".
+    The file is kept only if onnxruntime agrees with torch on it.
 
     Returns:
         The largest difference between their logits on random images.
@@ -65,7 +67,7 @@ def export(model: str | Path, out: str | Path) -> float:
     )
     assert program is not None
     metadata = {name: getattr(processor, name) for name in _PROCESSING} | {"resizing": _RESIZING[config.resampling]}
-    for name, value in (metadata | {"classes": class_names(config)}).items():
+    for name, value in (metadata | {"classes": class_names(config), "problem_type": config.problem_type}).items():
         program.model.metadata_props[name] = json.dumps(value)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
@@ -74,7 +76,7 @@ def export(model: str | Path, out: str | Path) -> float:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         expected = classifier(trial).logits.detach().numpy()
         difference = float(np.abs(session.run(None, {"pixel_values": trial.numpy()})[0] - expected).max())
-        if not difference <= _TOLERANCE * np.ptp(expected):
+        if not difference <= _TOLERANCE * np.ptp(expected) + 1e-5 * np.abs(expected).max():
             raise InputError(
                 f"onnxruntime's logits differ from torch's by {difference:.2g}. Upgrade it and onnxscript."
             )

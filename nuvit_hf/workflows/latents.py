@@ -1,47 +1,21 @@
-"""`nuvit embed` and `nuvit volumes`: particles to latents, and latents to maps."""
+"""`nuvit volumes`: latents to maps."""
 
 from pathlib import Path
-from typing import Unpack
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from nuvit_hf.cryoem.analysis.maps import write_numbered
-from nuvit_hf.cryoem.reconstruction.embedding import embed_particles, load_reconstruction
-from nuvit_hf.io import InputError, read_particles
-from nuvit_hf.io.files import atomic_path, refuse_existing
+from nuvit_hf.cryoem.reconstruction.embedding import load_reconstruction
+from nuvit_hf.io import InputError
+from nuvit_hf.io.files import refuse_existing
 from nuvit_hf.io.latents import read_latents
-from nuvit_hf.io.particles import ParticleFiles
 from nuvit_hf.models.devices import Device
 from nuvit_hf.train.hardware import choose_device, enough_memory
 from nuvit_hf.train.resources import Needs
 
 MAX_VOLUMES = 2000
-
-
-@enough_memory("Close other programs that use it.")
-def embed(
-    model: str | Path,
-    particles: str | Path,
-    out: str | Path | None = None,
-    *,
-    device: Device | None = None,
-    **files: Unpack[ParticleFiles],
-) -> NDArray[np.float32]:
-    """Return the `(N, L)` latents of particles, seen in training or not, and save them to the `.npy` file `out`.
-
-    Their poses must be in the frame of the particles that the model was trained on.
-    """
-    device = choose_device(device)
-    if out is not None:
-        refuse_existing(Path(out))
-    found = read_particles(particles, **files)
-    latents = embed_particles(load_reconstruction(model, device), found)
-    if out is not None:
-        with atomic_path(Path(out)) as path, path.open("wb") as file:
-            np.save(file, latents)
-    return latents
 
 
 @enough_memory("Close other programs that use it.")

@@ -5,6 +5,7 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfApi, ModelCard, get_token
 
+from nuvit_hf.io.checkpoints import located
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.run_records import read_record
@@ -96,7 +97,7 @@ def write_model(model: str | Path, folder: Path, name: str, about: About | None,
     network, processor = load_any_model(model)
     network.save_pretrained(folder, with_code=with_code)
     processor.save_pretrained(folder, with_code=with_code)
-    own_card = Path(model, "README.md")
+    own_card = Path(located(model), "README.md")
     if own_card.is_file() and about is None:
         card = moved_card(own_card.read_text(encoding="utf-8", errors="surrogateescape"), name)
     else:

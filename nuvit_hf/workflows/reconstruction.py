@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -63,6 +64,7 @@ def reconstruct(
     mask: str | Path | None = None,
     focus_mask: str | Path | None = None,
     symmetry: str | None = None,
+    settings: Sequence[str] = (),
     seed: int | None = None,
     analysis: bool = True,
     gradient_accumulation_steps: int | None = None,
@@ -77,7 +79,7 @@ def reconstruct(
         focus_mask: An MRC mask outside which the molecule is held rigid.
         symmetry: A point group, such as "D2". Each particle then gets a latent for each of its equivalent poses.
         analysis: Whether to go on to `analyze` once the run is saved.
-        seed, gradient_accumulation_steps: Override the recipe's.
+        settings, seed, gradient_accumulation_steps: Override the recipe's, as for `train`.
         device: Such as "cpu", "cuda", "cuda:1" or "mps". By default a GPU, if there is one.
         files: The options of `io.read_particles`.
     Returns:
@@ -85,7 +87,7 @@ def reconstruct(
         gets them.
     """
     out, accumulation = Path(out), {"gradient_accumulation_steps": gradient_accumulation_steps}
-    given = read_recipe(recipe, ReconstructionRecipe, seed=seed, training=accumulation)
+    given = read_recipe(recipe, ReconstructionRecipe, settings, seed=seed, training=accumulation)
     group = PointGroup.named(symmetry)
     with together(device) as chosen:
         begun, was_main = begun_recipe(out, "reconstruction", given), is_main()

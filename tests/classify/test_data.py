@@ -84,7 +84,6 @@ def test_real_slices_are_held_out_by_fold(shared_data):
     ("files", "columns", "message"),
     [
         ({"train": table(["a", None, "b"])}, ColumnChoice(), "row 1: Label is blank"),
-        ({"train": table([0.5, 1.5])}, ColumnChoice(), "holds fractions"),
         ({"train": table(["a", "b"])}, ColumnChoice("grade"), "no column grade. Its columns are img, Label"),
         ({"train": table(["a", "a"])}, ColumnChoice(), "only the class 'a'"),
         ({"train": table(["a", "b"])}, ColumnChoice(), "too small"),

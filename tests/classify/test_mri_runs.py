@@ -28,7 +28,8 @@ from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.loading import load_splits, load_unlabelled
 from nuvit_hf.classify.subjects import find_subjects
 from nuvit_hf.io import InputError
-from nuvit_hf.metrics.classification import grade_ranks, score_intervals, score_logits
+from nuvit_hf.metrics.classification import grade_ranks, ranking_scores, score_logits
+from nuvit_hf.metrics.resampling import bootstrap
 from nuvit_hf.train.examples import Examples
 from nuvit_hf.train.splits import hold_out, training_splits
 from nuvit_hf.workflows import evaluate, inspect, predict, publish, simulate_mri, train
@@ -236,7 +237,7 @@ def test_intervals_are_binomial_over_subjects_however_many_scans_each_has():
     labels = subjects % 2
     ranked = np.where(subjects < 80, labels, 1 - labels)[:, None]
     half_width = 1.96 * np.sqrt(0.8 * 0.2 / 100)
-    interval = score_intervals(ranked, labels, "ab", subjects)["accuracy"]
+    interval = bootstrap(ranking_scores(ranked, labels, "ab"), subjects)["accuracy"]
     assert interval == pytest.approx([0.8 - half_width, 0.8 + half_width], abs=0.012)
 
 

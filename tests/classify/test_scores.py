@@ -74,7 +74,7 @@ def test_no_command_holds_every_class_for_every_example(tmp_path):
     """NumPy reports its arrays to tracemalloc. All logits of the validation split would take 36 MB."""
     count, rng = 3000, np.random.default_rng(0)
     images = [{"bytes": b"P5 8 8 255 " + rng.bytes(64), "path": None} for _ in range(2 * count)]
-    table = datasets.Dataset.from_dict({"image": images, "label": np.arange(2 * count) // 2})
+    table = datasets.Dataset.from_dict({"image": images, "label": [f"kind {n // 2}" for n in range(2 * count)]})
     table.to_parquet(tmp_path / "train.parquet")
     model = {"token_kind": "pixels", "image_size": 8, "patch_size": 8, "hidden_size": 8, "num_hidden_layers": 1}
     train(tmp_path, tmp_path / "run", {"model": model, "training": {"epochs": 0.01, "batch_size": 256}})

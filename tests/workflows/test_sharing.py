@@ -196,7 +196,7 @@ def test_publishing_needs_a_token_and_a_model(trained, tmp_path, monkeypatch):
 
 def test_fine_tuning_keeps_the_encoder_at_a_new_size_and_class_count(trained, classes, tmp_path):
     data = classes(tmp_path / "data", kinds=("aaa", "across", "down"))
-    recipe = {"model": {"image_size": 24}, "training": {"epochs": 0.1, "learning_rate": 1e-9}}
+    recipe = {"model": {"image_size": 24}, "training": {"epochs": 0.1, "learning_rate": 1e-9}, "calibrate": False}
     train(data, tmp_path / "run", recipe, from_model=trained[0])
     old, new = (AutoModelForImageClassification.from_pretrained(x) for x in (trained[0], tmp_path / "run"))
     torch.testing.assert_close(dict(new.nuvit.named_parameters()), dict(old.nuvit.named_parameters()))

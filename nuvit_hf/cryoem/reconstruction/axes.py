@@ -23,6 +23,8 @@ from nuvit_hf.train.rows import Rows
 NUM_AXES, _PLACES = 8, 4
 _BLOBS = (0.025, 0.05)  # standard deviations, as fractions of the box
 _SCAN_SIDE, _SCANNED = 20, 10_000
+_RARE_SHARE, _RARE_HEIGHT, _HIGHEST = 0.005, 2.5, 6.0  # a rare part's share of the particles; standard deviations
+_RARE_WEIGHT = _RARE_SHARE * math.exp(-(_RARE_HEIGHT**2) / 2)
 _MOTION_BOX = 6
 _LOCAL_BLUR = 0.04  # of the box
 _STRONG = 2.0  # an axis with this variance, where noise has 1, settles in half the steps
@@ -53,12 +55,13 @@ def starting_axes(remainders: Band, rows: Rows, region: torch.Tensor, density: t
 def _scan(remainders: Band, rows: Rows, places: torch.Tensor) -> torch.Tensor:
     """Score a blob of each width at `(V, 3)` places (z, y, x), in boxes from the middle: `(len(_BLOBS), V)`.
 
-    A score is the variance or the skew of the blob's matched filter over the particles, in standard errors.
+    A score is in standard errors: of the variance of the blob's matched filter over the particles, or of the evidence
+    that a few particles have more or less density there.
     """
     size, device = remainders.box_size, remainders.device
     squares = half_disc(size, device).square().sum(1)
     blobs = (-2 * math.pi**2 * places.new_tensor(_BLOBS)[:, None] ** 2 * squares).exp()
-    moments = places.new_zeros(2, len(_BLOBS), len(places))
+    moments = places.new_zeros(3, len(_BLOBS), len(places))
     for _, batch in remainders.each(rows):
         filters = blobs * batch.ctf[:, None]
         matched = torch.view_as_complex(batch.spectra)[:, None] * filters / filters.norm(dim=2, keepdim=True)
@@ -66,11 +69,11 @@ def _scan(remainders: Band, rows: Rows, places: torch.Tensor) -> torch.Tensor:
         images /= images.square().mean(0).sqrt() + 1e-12  # neighbours make the edges noisier
         seen = (2 * places.flip(1) @ batch.rotations[:, :2].mT + 1 / size)[:, None]
         values = grid_sample(images, seen, "nearest", align_corners=False)[:, :, 0]
-        squared = values.square()
-        moments += torch.stack([squared.sum(0), (squared * values).sum(0)])
-    variance, skew = moments / len(rows)
-    variance = variance / variance.median(1, keepdim=True).values
-    return math.sqrt(len(rows)) * torch.maximum((variance - 1) / math.sqrt(2), skew.abs() / math.sqrt(15))
+        ratios = (_RARE_HEIGHT * values.clamp(-_HIGHEST, _HIGHEST)).exp()
+        rare = [(1 - _RARE_SHARE + _RARE_WEIGHT * x).log().sum(0) for x in (ratios, 1 / ratios)]
+        moments += torch.stack([values.square().sum(0), *rare])
+    variance = moments[0] / moments[0].median(1, keepdim=True).values
+    return torch.maximum(math.sqrt(len(rows) / 2) * (variance - 1), (2 * moments[1:].amax(0).clamp(min=0)).sqrt())
 
 
 def refined_axes(

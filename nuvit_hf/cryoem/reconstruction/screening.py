@@ -146,7 +146,9 @@ class Screener:
 
         sample = self.weights.apply(some := sample_rows(rows, _SAMPLE), next(band.batches([some])))
         errors = self.rigid.pose_errors(sample)
-        limit = smallest_change_kda(len(np.unique(units)), sample.ctf, self.density, band.width_angstrom)
+        limit = smallest_change_kda(
+            len(np.unique(units)), verdict.least_excess, sample.ctf, self.density, band.width_angstrom
+        )
         results = {
             "variability_found": bool(verdict.axes),
             "evidence_standard_errors": verdict.evidence,
@@ -192,7 +194,9 @@ class Screener:
     def _search(self, remainders: Band, fold: int, region: torch.Tensor) -> torch.Tensor:
         own = np.flatnonzero(self.folds[self.searched] == fold)
         start = starting_axes(remainders, own, region, self.density, fold)
-        return refined_axes(remainders, own, self.halves[self.searched][own], start, region, _SEARCH_STEPS).mean(0)
+        refine = partial(refined_axes, remainders, own, self.halves[self.searched][own], region=region)
+        # A few dozen particles cannot keep up an axis of their own, so the best blob is also tested as it is.
+        return torch.cat([refine(start, steps=_SEARCH_STEPS)[:, :-1], refine(start[:1], steps=0)], 1).mean(0)
 
     def _measure(self, pair: torch.Tensor, rows: Rows, description: str, name: str) -> list[Values]:
         """Return the arrays of `AxisFits` for these rows, each along the other fold's `(2, K, d, d, d)` axes."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.spatial.distance import cdist
-from scipy.special import spherical_jn
+from scipy.special import spherical_jn, xlogy
 from scipy.stats import median_abs_deviation
 
 from nuvit_hf.cryoem.projection import Projector
@@ -25,6 +25,8 @@ SIGNIFICANT = 5.0  # standard errors
 # An axis must add this much to the noise's variance, and this share of what the first axis adds. Less than that can
 # come from what the rigid model leaves out, which any large number of particles would find significant.
 _LEAST_EXCESS, _LEAST_OF_FIRST = 0.1, 0.05
+# Neighbours make the noise uneven, and then the controls differ among themselves. An axis must exceed that too.
+_UNEVENNESS = 1.5
 # Or a share of the particles must lie this many standard deviations out, and several times as many as for the control.
 _FAR, _LEAST_FAR_SHARE, _FAR_RATIO = 3.5, 0.002, 4.0
 _FINDABLE = 60  # over the root of the number of particles: the excess variance that the search finds reliably
@@ -64,8 +66,12 @@ class AxisFits:
 
 
 class Verdict(NamedTuple):
-    """The `evidence` in standard errors, and the numbers of the `axes` that passed, among those that `fold` found."""
+    """The `evidence` in standard errors, and the numbers of the `axes` that passed, among those that `fold` found.
 
+    `least_excess` is the share of the noise's variance that an axis had to add.
+    """
+
+    least_excess: float
     evidence: float
     fold: int
     axes: list[int]
@@ -80,7 +86,12 @@ def judge(folds: list[tuple[Values, Values, Groups]]) -> Verdict:
     passed = [(own > SIGNIFICANT) | ((together > SIGNIFICANT) & (own > SIGNIFICANT / 2)) for own in alone]
     best = max((0, 1), key=lambda fold: (passed[fold].sum(), alone[fold].max()))
     evidence = max(alone[0].max(), alone[1].max(), together.max(initial=0, where=alone[best] > SIGNIFICANT / 2))
-    return Verdict(float(evidence), best, np.flatnonzero(passed[best]).tolist())
+    return Verdict(_least_excess(folds[best][1]), float(evidence), best, np.flatnonzero(passed[best]).tolist())
+
+
+def _least_excess(controls: Values) -> float:
+    variances = controls.var(0)
+    return max(_LEAST_EXCESS, _UNEVENNESS * float(np.ptp(variances) / variances.mean()))
 
 
 def _evidence(values: Values, controls: Values, units: Groups) -> Values:
@@ -94,23 +105,28 @@ def _evidence(values: Values, controls: Values, units: Groups) -> Values:
 
     differences = ((values - values.mean(0)) ** 2 - (controls - controls.mean(0)) ** 2) / controls.var(0)
     error = error_of_sum(differences - (excess := differences.mean(0))) / len(values)
-    least = max(_LEAST_EXCESS, _LEAST_OF_FIRST * excess.max())
+    least = max(_least_excess(controls), _LEAST_OF_FIRST * excess.max())
     wider = np.where(excess > least, excess, excess - least) / error
     usual = np.maximum(*(median_abs_deviation(x, scale="normal") for x in (values, controls)))
     is_far = [1.0 * (np.abs(x) > _FAR * usual) for x in (values, controls)]
     far, by_chance = (x.sum(0) for x in is_far)
     matters = far > np.maximum(_LEAST_FAR_SHARE * len(values), _FAR_RATIO * by_chance)
-    return np.maximum(wider, matters * (far - by_chance) / np.hypot(error_of_sum(is_far[0] - is_far[1]), 1))
+    expected = np.maximum(by_chance, by_chance.mean()) + 1
+    deviance = 2 * (xlogy(far, far / expected) - far + expected)  # of a Poisson count
+    copies = (error_of_sum(is_far[0]) ** 2 / far.clip(1)).clip(1)
+    return np.maximum(wider, matters * (far > expected) * np.sqrt(deviance.clip(0) / copies))
 
 
-def smallest_change_kda(count: int, ctf: torch.Tensor, density: torch.Tensor, width_angstrom: float) -> float:
+def smallest_change_kda(
+    count: int, least_excess: float, ctf: torch.Tensor, density: torch.Tensor, width_angstrom: float
+) -> float:
     """Return the mass of the smallest ball of protein that the test would find, if half of `count` particles had it.
 
     Args:
         ctf: `(B, P)` of a sample of the weighted particles.
         density: The `(d, d, d)` consensus, whose bright voxels give the level of protein.
     """
-    size, needed = len(density), max(_FINDABLE / math.sqrt(count), 2 * _LEAST_EXCESS)
+    size, needed = len(density), max(_FINDABLE / math.sqrt(count), 2 * least_excess)
     level = float(density[density > density.max() / 2].mean())
     radii = np.geomspace(0.2, size / 2, 200)  # in voxels
     volumes, frequencies = 4 / 3 * math.pi * radii**3, half_disc(size, ctf.device).norm(dim=1).numpy(force=True)
