@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from measuring import run_measured, write_results
 
 from nuvit_hf.classify.columns import ColumnChoice
@@ -78,7 +79,9 @@ def ceiling_trustworthiness(folder: Path) -> float | str:
         return ""
     examples = labelled_particles(read_particles(folder), ColumnChoice())
     turns = np.radians(angles[np.unique(examples.labels, return_index=True)[1]])
-    posterior = ceiling_logits(examples.select(np.arange(2000)), folder / "truth").softmax(1).numpy()
+    posterior = (
+        ceiling_logits(examples.select(np.arange(2000)), folder / "truth", torch.device("cpu")).softmax(1).numpy()
+    )
     return ring_scores(posterior @ np.stack([np.cos(turns), np.sin(turns)], 1), angles)["trustworthiness"]
 
 

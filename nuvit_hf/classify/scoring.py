@@ -82,10 +82,10 @@ def intervals(examples: Examples, outputs: Outputs) -> dict[str, Any]:
     """Return the "scores"' 95% intervals. The "groups" are resampled if there are enough, or else the examples."""
     count = None if examples.groups is None else len(np.unique(examples.groups))
     groups = np.arange(len(examples)) if examples.groups is None or (count or 0) < FEWEST_GROUPS else examples.groups
-    return {
-        "groups": count,
-        "scores": bootstrap(_scorer(examples, outputs, _MOST_RESAMPLED), groups, len(examples.classes)),
-    }
+    ends = bootstrap(_scorer(examples, outputs, _MOST_RESAMPLED), groups, len(examples.classes))
+    if ends.get("accuracy") == [1, 1]:  # resampling sees no doubt in a flawless score; Clopper and Pearson's bound does
+        ends["accuracy"] = [0.025 ** (1 / len(np.unique(groups))), 1.0]
+    return {"groups": count, "scores": {name: x for name, x in ends.items() if x != [1, 1]}}
 
 
 def over_folds(scores: Sequence[dict[str, float]]) -> tuple[dict[str, float], dict[str, list[float]]]:

@@ -188,14 +188,21 @@ def _arguments(
 
 @contextmanager
 def _without_bars() -> Iterator[None]:
-    """Keep transformers from drawing a progress bar across ours at every checkpoint."""
+    """Keep transformers from drawing a progress bar across ours at every checkpoint, or doubting the disk's clock."""
+    (checkpoint_log := transformers_logging.get_logger("transformers.trainer_utils")).addFilter(_is_not_about_mtime)
     were_on = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:
         yield
     finally:
+        checkpoint_log.removeFilter(_is_not_about_mtime)
         if were_on:
             transformers_logging.enable_progress_bar()
+
+
+def _is_not_about_mtime(record: Any) -> bool:
+    """transformers warns of it whenever two checkpoints are under a second apart."""
+    return "mtime" not in record.getMessage()
 
 
 @torch.no_grad()

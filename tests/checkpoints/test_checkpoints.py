@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from transformers import (
     pipeline,
 )
 
+import nuvit_hf
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.inference import classify
 from nuvit_hf.classify.loading import load_splits
@@ -231,3 +233,12 @@ def test_particle_arrays_that_would_be_misread_are_refused(particles, change, me
 if __name__ == "__main__":
     rounded = {key: values.double().round(decimals=6).tolist() for key, values in outputs(sys.argv[1]).items()}
     Path(__file__).with_name(f"{sys.argv[1]}.json").write_text(json.dumps(rounded) + "\n")
+
+
+def test_the_wheel_lists_every_package_and_names_find_the_checkpoints(tmp_path, monkeypatch):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "nuvit_hf").rglob("*.py")}
+    assert set(listed) == found | {"nuvit_hf.model_cards"}
+    monkeypatch.chdir(tmp_path)
+    assert load_any_model("nuvit-cifar100")[0].config.num_labels == 100
+    assert AutoModelForImageClassification.from_pretrained(nuvit_hf.checkpoint("nuvit-cifar10")).num_labels == 10

@@ -7,12 +7,14 @@ import pytest
 import torch
 import yaml
 from PIL import Image
+from scipy.stats import binomtest
 from sklearn import metrics
 from transformers import pipeline
 
+from nuvit_hf import NUViTConfig
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.loading import load_splits
-from nuvit_hf.classify.scoring import Readout
+from nuvit_hf.classify.scoring import Readout, intervals, outputs_of
 from nuvit_hf.io import InputError
 from nuvit_hf.io.run_records import read_record
 from nuvit_hf.metrics.resampling import multi_label_scorer, ranking_scorer, regression_scorer
@@ -221,3 +223,10 @@ def test_calibration_undoes_a_known_temperature(sharpening):
     assert Readout.calibrating(np.float32(sharpening * logits), examples).scale * sharpening == pytest.approx(
         1, abs=0.07
     )
+
+
+def test_a_flawless_score_on_few_examples_keeps_its_doubt():
+    labels = np.arange(20) % 2
+    outputs = outputs_of(NUViTConfig(), 20)(torch.eye(2)[labels])
+    found = intervals(Examples(None, np.arange(20), labels, ("a", "b")), outputs)["scores"]
+    assert found == {"accuracy": pytest.approx(list(binomtest(20, 20).proportion_ci()))}

@@ -146,6 +146,17 @@ def test_the_tests_power_grows_with_the_particles_but_a_trifle_never_passes():
     assert [passes(300, 0.2), passes(10_000, 0.2), passes(200_000, 0.05)] == [[], [0], []]
 
 
+def test_an_axis_must_exceed_the_unevenness_of_the_noise_and_a_few_far_particles_suffice():
+    def passes(values, controls, rare=0):
+        rng, spreads = np.random.default_rng(0), np.sqrt([values, controls])
+        drawn = rng.normal(size=(2, 2, 20_000, 3)) * spreads[:, None]
+        drawn[:, 0, :rare, 1] += 3.5
+        return judge([(*fold, np.arange(20_000) + 20_000 * n) for n, fold in enumerate(drawn)]).axes
+
+    assert passes([1.16, 1, 1], [1, 1, 1]) == [0] and passes([1.16, 1, 0.8], [1, 1, 0.8]) == []
+    assert passes([1, 1, 1], [1, 1, 1], rare=120) == [1]
+
+
 def test_a_micrographs_blur_is_measured(tmp_path):
     star, truth = simulate(tmp_path, np.vstack([BODY, LOBE]), count=1000, snr=50, ice=1)
     found = survey(star, tmp_path)

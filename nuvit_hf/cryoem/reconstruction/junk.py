@@ -15,7 +15,7 @@ from nuvit_hf.cryoem.backprojection import HalfMaps
 from nuvit_hf.cryoem.masks import sphere
 from nuvit_hf.cryoem.projection import Projector
 from nuvit_hf.cryoem.reconstruction.band import Band
-from nuvit_hf.cryoem.reconstruction.imaging import Groups, RingFits
+from nuvit_hf.cryoem.reconstruction.imaging import Groups, RingFits, pooled
 from nuvit_hf.cryoem.reconstruction.mixtures import Mixture, Values, fit_mixture
 from nuvit_hf.train.rows import Rows, sample_rows
 
@@ -26,6 +26,7 @@ _GAP = 2.0  # in sums of the two standard deviations. The two halves of an even 
 _WIDEST_JUNK = 0.07  # of the match. Junk of many kinds is broad, which does not make it adjoin a narrow molecule
 _NOISIEST = 5.0  # robust standard deviations of the log of the noise level
 _OWN_DENSITY, _SURE = 0.12, 4.0  # a state's own detail, over what the consensus explains; and its standard errors
+_OWN_SHARE = 0.25  # of the detail that the consensus leaves. Another molecule, aligned, has little of it in one map
 _LEAST_IN_COMMON = 0.25  # the match of a state. Particles with less are of another molecule
 _JUNK_SPREAD, _CLEARING, _SUREST = 1.5, 3.0, 0.99  # in units of noise; a log likelihood ratio; a probability
 _FEWEST_FOR_A_MAP, _MOST_FOR_A_MAP = 20, 4000
@@ -44,8 +45,10 @@ def junk_probabilities(
     def is_state(members: Values) -> bool:
         rows = sample_rows(np.flatnonzero(members > 0.5), _MOST_FOR_A_MAP)
         is_related = len(rows) >= _FEWEST_FOR_A_MAP and fits.match()[rows].mean() > _LEAST_IN_COMMON
-        return is_related and _has_own_density(band, fits, consensus, rows, half_sets)
+        return is_related and _has_own_density(band, fits, consensus, rows, half_sets, unexplained[rows].mean())
 
+    left = 2 * float(fits.rings[:, -1].sum()) * fits.noise()[:, -1]
+    unexplained = left - pooled(left, micrographs, np.ones(len(band)))
     levels = np.log(fits.noise_level() / fits.micrograph_level(micrographs, np.ones(len(band))))
     is_noisy = robust_z(levels, levels) > _NOISIEST
     suspects = np.zeros((len(band), 0))
@@ -96,8 +99,13 @@ def _is_weak(mixture: Mixture, direction: Values) -> NDArray[np.bool_]:
     return ~good
 
 
-def _has_own_density(band: Band, fits: RingFits, consensus: Projector, rows: Rows, half_sets: Groups) -> bool:
-    """Tell whether two halves of these particles agree on detail that the consensus lacks, as a state's do."""
+def _has_own_density(
+    band: Band, fits: RingFits, consensus: Projector, rows: Rows, half_sets: Groups, unexplained: float
+) -> bool:
+    """Tell whether two halves of these particles agree on detail that the consensus lacks, as a state's do.
+
+    `unexplained` is how much more energy the consensus leaves in their last ring than in their micrographs' others.
+    """
     size, halves = band.box_size, half_sets[rows]
     batch, matches = next(band.batches([rows])), fits.overlaps[rows].sum(0) / fits.energies[rows].sum(0)
     residual = batch.spectra - (fits.rings @ torch.tensor(matches).to(fits.rings))[:, None] * consensus(batch)[..., 0]
@@ -109,4 +117,6 @@ def _has_own_density(band: Band, fits: RingFits, consensus: Projector, rows: Row
     detail = fits.rings[:, -1] @ (slices * residual[..., None]).sum(2)
     own = detail.numpy(force=True)[np.arange(len(rows)), 1 - halves]
     explained = max(matches[-1], _WEAKEST) ** 2 * fits.energies[rows, -1].mean()
-    return bool(own.mean() > max(_OWN_DENSITY * explained, _SURE * own.std() * np.sqrt(2 / len(own))))
+    return bool(
+        own.mean() > max(_OWN_DENSITY * explained, _OWN_SHARE * unexplained, _SURE * own.std() * np.sqrt(2 / len(own)))
+    )
