@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from measuring import run_measured, write_results
+from scipy.special import softmax
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.loading import labelled_particles
@@ -79,9 +80,8 @@ def ceiling_trustworthiness(folder: Path) -> float | str:
         return ""
     examples = labelled_particles(read_particles(folder), ColumnChoice())
     turns = np.radians(angles[np.unique(examples.labels, return_index=True)[1]])
-    posterior = (
-        ceiling_logits(examples.select(np.arange(2000)), folder / "truth", torch.device("cpu")).softmax(1).numpy()
-    )
+    logits = ceiling_logits(examples.select(np.arange(2000)), folder / "truth", torch.device("cpu"))
+    posterior = softmax(logits, 1)
     return ring_scores(posterior @ np.stack([np.cos(turns), np.sin(turns)], 1), angles)["trustworthiness"]
 
 

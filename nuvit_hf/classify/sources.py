@@ -271,9 +271,11 @@ class ImageSource(ABC):
             if isinstance(item, KSpace):
                 return FieldOfView(*(item.crop or item.shape or item.values.shape[2:]))
             if not isinstance(item, Scan):
-                return FieldOfView(*channels_first(item, processor.num_channels).shape[1:])
-            if width := width_mm(item, processor.slice_plane or acquired_plane(item)):
-                return FieldOfView(processor.field_of_view_mm or width, processor.field_of_view_mm or width, "mm")
+                height, width = channels_first(item, processor.num_channels).shape[1:]
+                is_tall, tiles = height > width, processor.tiles
+                return FieldOfView(height / tiles, width) if is_tall else FieldOfView(height, width / tiles)
+            if side := width_mm(item, processor.slice_plane or acquired_plane(item)):
+                return FieldOfView(processor.field_of_view_mm or side, processor.field_of_view_mm or side, "mm")
             return FieldOfView(*item.voxels.shape[1:])
 
         reading = self._reading(processor.takes_complex_images, processor.reading)

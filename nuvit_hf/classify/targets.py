@@ -10,6 +10,7 @@ import numpy as np
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import natural_order
+from nuvit_hf.io.tables import canonical_number
 from nuvit_hf.train.examples import Examples, TaskName
 from nuvit_hf.train.splits import Splits
 
@@ -18,13 +19,25 @@ _MOST_GRADES, _MOST_NUMBERED = 10, 20  # so many fractions, or whole numbers, ar
 _MOSTLY = 0.9
 _STRATA = 4
 _SEPARATORS = r"\s*[;|,]\s*"
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?\d{1,3}([ ,.'])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")  # with marks between its thousands
+_ONE_COMMA = re.compile(r"[-+]?\d{1,3},\d{3}")
 _CLASS_WORDS = {"class", "category", "fine", "coarse", "id", "code", "species", "diagnosis"}
 
 
-def _numbers(cells: Sequence[str]) -> np.ndarray:
-    """Return `(n,)` values, with NaN for what is no plain number."""
-    is_number = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?").fullmatch
-    return np.array([float(cell) if is_number(cell) else np.nan for cell in cells])
+def _number(cell: str) -> float:
+    if _PLAIN.fullmatch(cell):
+        return float(cell)
+    grouped = _GROUPED.fullmatch(cell)
+    return float(cell.replace(grouped[1], "").replace(",", ".")) if grouped else np.nan
+
+
+def _numbers(cells: Sequence[str], is_guess: bool = False) -> np.ndarray:
+    """Return `(n,)` values, less a unit that all have. Other text is NaN, as is "1,000" unless this `is_guess`."""
+    parts = [re.fullmatch(r"(.*\d) ?(%|°|[^\W\d]+)", cell) for cell in cells]
+    if len({part and part[2] for part in parts}) == 1:
+        cells = [canonical_number(part[1]) if part else cell for part, cell in zip(parts, cells, strict=True)]
+    return np.array([np.nan if _ONE_COMMA.fullmatch(cell) and not is_guess else _number(cell) for cell in cells])
 
 
 def _items(cells: Collection[str], insisted: bool = False) -> list[list[str]]:
@@ -43,6 +56,8 @@ def are_lists(cells: Collection[str]) -> bool:
     filled = [cell for cell in cells if cell]
     if filled and all(re.fullmatch(r"\[.*\]|\{.*\}", cell) for cell in filled):
         return True
+    if np.isfinite(_numbers(filled, is_guess=True)).all():
+        return False
     lists = _items(filled)
     counts, listed = Counter(x for own in lists for x in own), {x for own in lists if len(own) > 1 for x in own}
     return len({len(own) for own in lists}) > 1 and sum(counts[x] > 1 for x in listed) > len(listed) / 2
@@ -56,7 +71,7 @@ def plain_task(examples: Examples) -> TaskName:
     cells, counts = np.array(examples.classes)[counts > 0].tolist(), counts[counts > 0]
     if are_lists(cells):
         return "multi_label"
-    values = _numbers(cells)
+    values = _numbers(cells, is_guess=True)
     if counts[np.isfinite(values)].sum() < _MOSTLY * counts.sum():
         return "classification"
     values, words = values[np.isfinite(values)], set(re.findall("[a-z]+", examples.label_column.lower()))
@@ -97,8 +112,8 @@ def _as_quantities(examples: Examples, data: object) -> Examples:
 def _refuse(examples: Examples, place: int, name: str, data: object) -> NoReturn:
     row, cell = examples.source.references(examples.rows[[place]], True)[0], examples.classes[examples.labels[place]]
     raise InputError(
-        f"{data}, {row}: {name} is {cell!r}, which is not a plain number. Correct it, drop the row, or give "
-        "--task classification."
+        f"{data}, {row}: {name} is {cell!r}, which is not a plain number such as 1250 or 1.25. Correct it, "
+        "drop the row, or give --task classification."
     )
 
 

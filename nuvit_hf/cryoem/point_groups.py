@@ -13,8 +13,9 @@ from nuvit_hf.io.particles.rotations import from_rotation_vectors
 HIGHEST_FOLD = 120
 _GOLDEN = (1 + math.sqrt(5)) / 2
 _X, _Y, _Z = np.eye(3)
-_I2 = [(2, _Z), (5, (1, 0, _GOLDEN)), (3, (0, 1, _GOLDEN**2))]
-_POLYHEDRA: dict[str, list[tuple[int, ArrayLike]]] = {  # each generator's fold and axis
+Generators = list[tuple[int, ArrayLike]]  # each one's fold and axis
+_I2: Generators = [(2, _Z), (5, (1, 0, _GOLDEN)), (3, (0, 1, _GOLDEN**2))]
+_POLYHEDRA: dict[str, Generators] = {
     "T": [(3, _Z), (2, (0, math.sqrt(2), 1))],
     "O": [(4, _Z), (3, (1, 1, 1))],
     "I": _I2,
@@ -38,7 +39,7 @@ class PointGroup:
         clean = (name or "C1").strip().upper()
         match = re.fullmatch(r"C(\d{1,3})|D(\d{1,3})(Y?)", clean)
         if match and 0 < (fold := int(match[1] or match[2])) <= HIGHEST_FOLD:
-            generators = [(fold, _Z), (2, _Y if match[3] else _X)] if match[2] else [(fold, _Z)]
+            generators: Generators = [(fold, _Z), (2, _Y if match[3] else _X)] if match[2] else [(fold, _Z)]
         elif (generators := _POLYHEDRA.get(clean, [])) == []:
             raise InputError(
                 f"--symmetry {name} is not a point group. Give Cn or Dn with n up to {HIGHEST_FOLD}, T, O, I, or I1 to "

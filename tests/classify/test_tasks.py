@@ -21,7 +21,7 @@ from nuvit_hf.metrics.resampling import multi_label_scorer, ranking_scorer, regr
 from nuvit_hf.report.score_notes import headlines
 from nuvit_hf.train.best_weights import BestWeights
 from nuvit_hf.train.examples import Examples
-from nuvit_hf.workflows import embed, evaluate, export, predict, train
+from nuvit_hf.workflows import embed, evaluate, explain, export, predict, train
 
 SMALL = {
     "model": {"image_size": 16, "hidden_size": 24, "stem_size": 8, "token_kind": "wave_packets"},
@@ -152,7 +152,29 @@ def test_the_labels_decide_the_task(name, cells, task, tmp_path):
     assert load_splits(data, ColumnChoice(name, None), tmp_path / "run")["train"].task == task
 
 
-@pytest.mark.parametrize("cell", ["", "old"])
+@pytest.mark.parametrize("marks", [",.", ".,", " ,", "'."])
+@pytest.mark.parametrize("unit", ["", " g"])
+def test_quantities_may_have_a_unit_and_marks_between_their_thousands(marks, unit, tmp_path):
+    values = 990.25 + 1.5 * np.arange(24)
+    cells = [f"{x:,.2f}".translate(str.maketrans(",.", marks)) + unit for x in values]
+    found = load_splits(table(tmp_path, np.zeros((24, 4, 4)), weight=cells), ColumnChoice())["train"]
+    assert found.targets[:, 0].tolist() == values.tolist()
+
+
+def test_a_long_picture_is_read_in_tiles_that_keep_its_detail(tmp_path):
+    rng, periods = np.random.default_rng(6), np.array([3, 5] * 16)
+    pictures = [
+        np.tile(0.5 + 0.4 * np.cos(2 * np.pi * np.arange(128) / x + 6 * rng.random()), (16, 1)) for x in periods
+    ]
+    data = table(tmp_path / "data", pictures, label=[f"every {x}" for x in periods])
+    assert train(data, tmp_path / "run", SMALL, epochs=12, settings=["data.tiles=8"])["validation"]["accuracy"] == 1
+    first = tmp_path / "data" / "0.png"
+    stock = pipeline("image-classification", str(tmp_path / "run"))(str(first))[0]
+    assert stock["score"] == pytest.approx(predict(tmp_path / "run", first)[0]["score"], abs=1e-4)
+    assert explain(tmp_path / "run", first, tmp_path / "why")[0]["peak"] == pytest.approx(1 / 3, abs=0.07)
+
+
+@pytest.mark.parametrize("cell", ["", "old", "1,250"])
 def test_a_target_that_is_no_number_is_named(cell, tmp_path):
     data = table(tmp_path, np.zeros((40, 4, 4)), age=[*range(20, 25), cell, *range(30, 64)])
     with pytest.raises(InputError, match=r"t\.csv.*(row|line) [67]"):
