@@ -1,6 +1,6 @@
-"""`nuvit backproject` beside `relion_reconstruct`, on an idle machine: speed, and agreement on real particles.
+"""`nuvit backproject` beside `relion_reconstruct`, on one core each: speed, and agreement on real particles.
 
-    python benchmarks/relion_backprojection.py 1hzh.pdb.gz BETAGAL.star
+    OMP_NUM_THREADS=1 python benchmarks/relion_backprojection.py 1hzh.pdb.gz BETAGAL.star
 
 For speed, 50,000 simulated particles at box 128. RELION makes one map, on one thread, as it has no more. Its times are
 the same for any molecule, so D2 is forced on one that lacks it. BETAGAL.star is as for verdicts.py.
@@ -31,7 +31,7 @@ def speed(structure: Path, folder: Path) -> None:
             ours = run_measured([sys.executable, "-m", "nuvit_hf", *command, *["--no-check-poses"] * (group != "C1")])
             theirs = run_measured([*RELION, "--o", f"{group}.mrc", "--sym", group])
             costs = {f"{x}_{name}": cost[name] for x, cost in (("nuvit", ours), ("relion", theirs)) for name in cost}
-            rows.append({"symmetry": group, **costs, "ratio": theirs["seconds"] / ours["seconds"]})
+            rows.append({"symmetry": group, **costs, "ratio": theirs["cpu_seconds"] / ours["cpu_seconds"]})
     write_results("relion_backprojection", rows)
 
 

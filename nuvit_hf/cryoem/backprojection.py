@@ -1,7 +1,6 @@
 """Maps from particles with known poses, by weighted insertion of their slices."""
 
 from collections.abc import Iterable, Iterator
-from copy import copy
 
 import numpy as np
 import torch
@@ -148,10 +147,13 @@ class HalfMaps:
         return torch.stack([half.maps() for half in self.halves])
 
     def merged(self) -> Backprojection:
-        """Return the backprojection of all the particles. Unlike the mean of two maps, it suits unequal halves."""
-        first, second = self.halves
-        both = copy(first)
-        both.sums, both.weights = first.sums + second.sums, first.weights + second.weights
+        """Return the backprojection of all the particles. Unlike the mean of two maps, it suits unequal halves.
+
+        The halves are used up, which saves a third of the memory.
+        """
+        second, both = self.halves.pop(), self.halves.pop()
+        both.sums += second.sums
+        both.weights += second.weights
         return both
 
 

@@ -41,9 +41,9 @@ class FinishedMaps(NamedTuple):
         sums, ball = backproject_halves(stream, rows, size)[0], sphere(size, stream.device)
         if group:
             sums.symmetrise(torch.tensor(group.rotations).to(ball))
-        halves = torch.stack([flatten_outside(half, ball) for half in sums.maps()[:, 0]]).mul_(stream.map_scale(size))
-        both = sums.merged()
-        del sums
+        parts = [flatten_outside(half.maps()[0], ball) for half in sums.halves]
+        both, halves = sums.merged(), torch.stack(parts).mul_(stream.map_scale(size))
+        del parts
         density = flatten_outside(both.maps(1 / wiener_gains(halves).clamp(min=_LEAST_SIGNAL) - 1)[0], ball)
         del both
         mask = automatic_mask(halves) if mask is None else mask
