@@ -2,7 +2,7 @@
 
     python benchmarks/prediction.py [OTHER_CHECKOUT]
 
-The files are 50,000 PNGs of 32 × 32 random pixels. The ResNet has random weights and reads them at that size. The other
+The files are 10,000 PNGs of 32 × 32 random pixels. The ResNet has random weights and reads them at that size. The other
 checkout's code, if one is given, runs the same checkpoint.
 """
 
@@ -16,7 +16,7 @@ from PIL import Image
 
 import nuvit_hf
 
-COUNT = 50_000
+COUNT = 10_000
 STOCK_PIPELINE = """
 import sys, pathlib
 from transformers import ConvNextImageProcessor, ResNetConfig, ResNetForImageClassification, pipeline

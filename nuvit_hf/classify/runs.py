@@ -17,7 +17,7 @@ from nuvit_hf.classify.fitting import ClassifierFitting
 from nuvit_hf.classify.folds import PREDICTIONS, all_splits, assign_folds, fold_splits, predictions_table
 from nuvit_hf.classify.recipe import ClassificationRecipe
 from nuvit_hf.classify.report import classification_report
-from nuvit_hf.classify.scoring import MOST_SCORES, Outputs, Readout, baseline, intervals, outputs_of, over_folds, score
+from nuvit_hf.classify.scoring import Outputs, Readout, baseline, intervals, outputs_of, over_folds, score
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import atomic_path
 from nuvit_hf.io.run_records import TRAINED_ON, Record
@@ -32,7 +32,7 @@ from nuvit_hf.train.splits import Splits, learnable_classes
 from nuvit_hf.train.stages import stage
 
 BEST = "best"  # the folder of the model that a stopped run leaves
-_MOST_FOLD_LOGITS = 10 * MOST_SCORES
+_MOST_FOLD_LOGITS = 2 * 10**8
 Keys = dict[str, NDArray[np.uint64]]
 logger = logging.getLogger(__name__)
 

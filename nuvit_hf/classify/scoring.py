@@ -28,7 +28,7 @@ from nuvit_hf.train.examples import Examples
 # `(N,)` records: the "ranked" best classes, the best one's "confidence", and the "scores" of all classes. Those are
 # probabilities, or a regression's value. If there would be too many, a classifier's are left out.
 Outputs = NDArray[np.void]
-MOST_SCORES = 2 * 10**7
+MOST_SCORES = 5 * 10**6
 _MOST_RESAMPLED = 2 * 10**6
 _TEMPERATURES = (0.05, 20.0)
 

@@ -111,6 +111,7 @@ def test_ctrl_c_says_how_to_resume_and_slow_steps_are_saved_by_the_clock(trained
 
     code, output = finish(*start(trained, tmp_path / "run", prepare))
     assert code == 130 and "To resume, give the same command again" in output and "Traceback" not in output
+    (tmp_path / "run" / "best").rename(tmp_path / "best")
     assert resume(trained, tmp_path / "run", caplog) == 5  # tenths of this run fall on even steps
 
 
