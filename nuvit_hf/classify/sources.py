@@ -129,21 +129,24 @@ class ImageSource(ABC):
         return self._survey_images(rows, {})
 
     def _survey_images(self, rows: Rows, reading: Reading) -> Survey:
+        sample, shapes = sample_rows(rows, self.sample_size), []
+        is_measured = iter(np.isin(sample, sample_rows(sample, _MEASURED)))
+
         def look(image: Picture) -> tuple[float, bool, bool, bool, bool]:
+            if next(is_measured):
+                shapes.append(_shape_and_detail(image))
             array = channels_first(image, 3)
             is_colour = len(array) > 1 and bool((array != array[0]).any())
             is_wide = not (is_8_bit(array) or array.dtype.kind == "c") and bulk_of(array)[2]
             return np.sqrt(array[0].size), is_colour, is_8_bit(array), array.dtype.kind == "c", is_wide
 
-        looks = self._apply(look, sample := sample_rows(rows, self.sample_size), reading, True)
+        looks = self._apply(look, sample, reading, True)
         sides, colour, eight_bit, is_complex, is_wide = zip(*looks, strict=True)
         scale = "8_bit" if any(eight_bit) or any(self._stated_bits(rows)) else "as_stored"
         if scale == "as_stored" and np.mean(is_wide) > _WIDE_SHARE and not any(is_complex):
             scale = "log_counts"
         survey = Survey("images", round(np.median(sides)), 3 if any(colour) else 1, scale, any(is_complex))
-        aspect, detail = np.median(
-            list(self._apply(_shape_and_detail, sample_rows(sample, _MEASURED), reading, True)), 0
-        )
+        aspect, detail = np.median(shapes, 0)
         return survey._replace(has_phase=all(is_complex) and not any(colour), aspect=aspect, detail_side=detail)
 
     def references(self, rows: Rows, are_grouped: bool) -> list[str]:

@@ -215,7 +215,7 @@ def test_a_training_set_of_8_and_12_bit_pictures_is_on_one_scale(tmp_path):
     assert [float(x.max()) for x in found] == pytest.approx([1, 1, 1 / 8], abs=0.005)
 
 
-@pytest.mark.parametrize(("budget", "most"), [(kept_items.BUDGET_BYTES, 1), (0, 4)])
+@pytest.mark.parametrize(("budget", "most"), [(kept_items.BUDGET_BYTES, 1), (0, 3)])
 def test_a_sample_is_decoded_once_if_it_fits_the_budget(tmp_path, monkeypatch, budget, most):
     paths, reads, read = save(tmp_path, [x[0].astype(np.uint8) for x in HEADS], ".png"), Counter(), items.read_image
     monkeypatch.setattr(kept_items, "BUDGET_BYTES", budget)
