@@ -1,6 +1,7 @@
 """Maps from particles with known poses, by weighted insertion of their slices."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -13,12 +14,13 @@ from nuvit_hf.metrics.fsc import (
     shell_sums,
     spectra_correlation,
 )
-from nuvit_hf.models.particle_batch import ParticleBatch
+from nuvit_hf.models.particle_batch import ParticleBatch, half_disc
 from nuvit_hf.models.particle_slicing import GPU_POINTS, Stencil, table_rows, taper
 
 _AXES = (-3, -2, -1)
 # How many points a CPU inserts at once. With features, many must share a cell of the grid for sorting them to pay.
 _CPU_POINTS, _CPU_POINTS_WITH_FEATURES = 2**15, 2**18
+_WORTH_COMPILING = 2**21  # points in a batch. Compiling takes two seconds, which smaller jobs would not win back
 _REGULARISATION = 0.01  # of a shell's mean weight: tames voxels that few particles reach
 
 
@@ -48,6 +50,13 @@ class Backprojection:
         """Insert particles, with their `(B, F)` features if there are any. Thousands at once are fastest."""
         spectra, ctf, rotations = batch.cropped(self.box_size)
         if not len(ctf):
+            return
+        if features is None and ctf.is_cpu and ctf.numel() >= _WORTH_COMPILING:
+            from nuvit_hf.cryoem.insertion import insert_slices
+
+            points = half_disc(self.box_size, ctf.device).T * (self.grid_size / self.box_size)
+            inputs = (values.contiguous().numpy() for values in (spectra, ctf, rotations, points))
+            insert_slices(*inputs, self.grid_size, self.sums.view(-1, 2).numpy(), self.weights.numpy())
             return
         at_once = GPU_POINTS if not ctf.is_cpu else _CPU_POINTS if features is None else _CPU_POINTS_WITH_FEATURES
         for ring, stencil in Stencil.by_rings(rotations, self.box_size, self.grid_size, at_once):
@@ -132,10 +141,16 @@ class HalfMaps:
 
     def add(self, batch: ParticleBatch, half_set: NDArray[np.integer], features: torch.Tensor | None = None) -> None:
         """Insert each particle into the half, 0 or 1, that `(B,)` `half_set` gives."""
-        for number, half in enumerate(self.halves):
+
+        def insert(number: int) -> None:
             members = np.flatnonzero(half_set == number)
             rows = slice(None) if len(members) == len(half_set) else torch.from_numpy(members).to(batch.ctf.device)
-            half.add(batch.select(rows), None if features is None else features[rows])
+            self.halves[number].add(batch.select(rows), None if features is None else features[rows])
+
+        # The compiled loop uses one core, so the halves get one each.
+        with ThreadPoolExecutor(2) as pool:
+            is_shared = features is None and batch.ctf.is_cpu and torch.get_num_threads() > 1
+            list((pool.map if is_shared else map)(insert, range(2)))
 
     def symmetrise(self, rotations: torch.Tensor) -> None:
         """Apply `Backprojection.symmetrise` to each half."""

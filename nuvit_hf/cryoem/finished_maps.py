@@ -55,14 +55,14 @@ class FinishedMaps(NamedTuple):
         """Where the corrected FSC falls below 0.143."""
         return resolution(self.curves.corrected, self.width_angstrom)
 
-    def filtered(self, b_factor: float = 0.0) -> torch.Tensor:
-        """Return the map weighted by its FSC, with a B-factor in Å²."""
-        weighted = filter_shells(self.density, fsc_gains(self.curves.corrected))
-        return apply_b_factor(weighted, b_factor, self.width_angstrom / len(weighted))
+    def filtered(self) -> torch.Tensor:
+        """Return the map weighted by its FSC."""
+        return filter_shells(self.density, fsc_gains(self.curves.corrected))
 
-    def automatic_b_factor(self) -> float:
-        """Return the B-factor in Å² that sharpens it."""
-        return guinier_b_factor(self.filtered(), self.width_angstrom, self.resolution_angstrom)
+    def sharpened(self, filtered: torch.Tensor) -> tuple[torch.Tensor, float]:
+        """Sharpen the `filtered` map. Return it and the B-factor in Å² that was found."""
+        b_factor = guinier_b_factor(filtered, self.width_angstrom, self.resolution_angstrom)
+        return apply_b_factor(filtered, b_factor, self.width_angstrom / len(filtered)), b_factor
 
     def write(self, folder: Path, others: Mapping[str, torch.Tensor], flip: bool) -> None:
         """Write the half maps, under names that RELION accepts, and some others."""

@@ -9,6 +9,7 @@ from nuvit_hf.models.devices import widest_float
 
 HALF_MAP_THRESHOLD = 0.143
 _AXES = (-3, -2, -1)
+_SLAB = 64  # sections that are summed at once, since their doubles would take as much memory as two maps
 _RANDOMISE_BELOW = 0.8
 _SETTLING_SHELLS = 2  # a mask blurs the step at which the random phases begin
 
@@ -34,7 +35,7 @@ def shell_radii(size: int, device: torch.device) -> torch.Tensor:
 
 def shell_numbers(size: int, device: torch.device) -> torch.Tensor:
     """Return each Fourier voxel's shell: its `shell_radii`, rounded."""
-    return shell_radii(size, device).round().long()
+    return shell_radii(size, device).round_().int()
 
 
 def shell_sums(values: torch.Tensor, shells: torch.Tensor) -> torch.Tensor:
@@ -42,10 +43,13 @@ def shell_sums(values: torch.Tensor, shells: torch.Tensor) -> torch.Tensor:
     size = values.shape[-2]
     copies = torch.full((values.shape[-1],), 2.0, dtype=widest_float(values.device), device=values.device)
     copies[0] = 1
-    index = shells.clamp(max=size // 2).flatten()
     rows = values.reshape(-1, *values.shape[-3:])
-    sums = [torch.bincount(index, (row * copies).flatten(), size // 2 + 1)[:-1] for row in rows]
-    return torch.stack(sums).reshape(*values.shape[:-3], -1)
+    sums = copies.new_zeros(len(rows), size // 2 + 1)
+    for start in range(0, size, _SLAB):
+        index = shells[start : start + _SLAB].clamp(max=size // 2).flatten()
+        for total, row in zip(sums, rows, strict=True):
+            total += torch.bincount(index, (row[start : start + _SLAB] * copies).flatten(), len(total))
+    return sums[:, :-1].reshape(*values.shape[:-3], -1)
 
 
 def spectra_correlation(first: torch.Tensor, second: torch.Tensor, shells: torch.Tensor) -> torch.Tensor:
@@ -67,8 +71,8 @@ def fsc(first: torch.Tensor, second: torch.Tensor, *, cryodrgn_shells: bool = Fa
         cryodrgn_shells: Count radii from i - 1 up to i in shell i. That flatters the resolution by half a shell, and
             serves only to compare with cryoDRGN's figures.
     """
-    radii = shell_radii(first.shape[-1], first.device)
-    shells = radii.long() + 1 if cryodrgn_shells else radii.round().long()
+    size, device = first.shape[-1], first.device
+    shells = shell_radii(size, device).int() + 1 if cryodrgn_shells else shell_numbers(size, device)
     first, second = (torch.fft.rfftn(volume.float(), dim=_AXES) for volume in (first, second))
     curve = spectra_correlation(first, second, shells).cpu()
     curve[..., 0] = 1

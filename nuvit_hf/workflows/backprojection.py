@@ -92,6 +92,7 @@ def backproject(
     by_direction = [resolution(curve, width) for curve in cones.curves]
     local = local_resolution(maps.halves, width, maps.resolution_angstrom)
     filtered = maps.filtered()
+    sharpened, automatic_b_factor = maps.sharpened(filtered)
     in_molecule = local[(maps.mask > 0.5 * maps.mask.max()) & (filtered > contour_level(filtered))]
     results: dict[str, Any] = {
         "particle_file": str(chosen.path),
@@ -106,7 +107,7 @@ def backproject(
         "mask": "automatic" if mask is None else str(mask),
         "hand_flipped": flip,
         "b_factor": b_factor,
-        "automatic_b_factor": maps.automatic_b_factor(),
+        "automatic_b_factor": automatic_b_factor,
         "symmetry": group.name,
         "resolution_angstrom": maps.resolution_angstrom,
         "directional_resolution_angstrom": [min(by_direction), max(by_direction)],
@@ -121,7 +122,7 @@ def backproject(
         logger.warning("Warning: these particles do not show their sign clearly, so the density may be negative.")
 
     others = {"map": maps.density, "map_filtered": apply_b_factor(filtered, b_factor, pixel_size), "mask": maps.mask}
-    others |= {"map_sharpened": maps.filtered(results["automatic_b_factor"]), "local_resolution": local}
+    others |= {"map_sharpened": sharpened, "local_resolution": local}
     with atomic_path(out) as folder:
         folder.mkdir()
         maps.write(folder, others, flip)

@@ -4,9 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.ndimage import map_coordinates
 from scipy.spatial.transform import Rotation
 
 from nuvit_hf import NUViTConfig
+from nuvit_hf.cryoem import backprojection
 from nuvit_hf.cryoem.backprojection import HalfMaps
 from nuvit_hf.cryoem.calibration import noise_power
 from nuvit_hf.cryoem.consensus import backproject_halves
@@ -184,3 +186,21 @@ def test_the_fsc_counts_each_voxel_in_its_nearest_shell(size):
     np.testing.assert_allclose(fsc(torch.tensor(first), torch.tensor(first + second))[1:], expected, atol=1e-5)
     assert not fsc(torch.tensor(first), torch.zeros(size, size, size))[1:].any()
     assert last_shell_above(torch.tensor([1, 0.9, 0.7, 0.3, 0.8]), 0.5) == pytest.approx(2.5)
+
+
+@pytest.mark.parametrize("compiled_from", [0, np.inf])
+@pytest.mark.parametrize(("box", "grid"), [(40, 60), (14, 14)])
+def test_insertion_is_the_adjoint_of_scipys_interpolation(box, grid, compiled_from, monkeypatch):
+    monkeypatch.setattr(backprojection, "_WORTH_COMPILING", compiled_from)
+    rng, points = np.random.default_rng(box), half_disc(box, torch.device("cpu")).numpy()
+    spectra, ctf = rng.normal(size=(7, len(points), 2)), rng.normal(size=(7, len(points)))
+    rotations, table = Rotation.random(7, rng=rng).as_matrix(), rng.normal(size=(grid, grid, grid // 2 + 1))
+    sums = backprojection.Backprojection(box, grid, torch.device("cpu"))
+    sums.add(ParticleBatch(*(torch.tensor(x).float() for x in (spectra, ctf, rotations))))
+
+    x, y, z = np.einsum("pi,bij->jbp", points * grid / box, rotations[:, :2])
+    sign = np.where(x < 0, -1, 1)
+    sampled = map_coordinates(table, [z * sign + grid // 2, y * sign + grid // 2, x * sign], order=1, mode="nearest")
+    expected = [(sampled * ctf * values).sum() for values in (spectra[..., 0], spectra[..., 1] * sign, ctf)]
+    found = table.ravel() @ np.column_stack([sums.sums[..., 0], sums.weights])
+    assert found == pytest.approx(expected, abs=0.02)

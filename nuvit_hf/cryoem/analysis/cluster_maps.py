@@ -30,12 +30,10 @@ def write_cluster_maps(
         members, row = np.flatnonzero(clusters == number), {}
         if len(np.unique(stream.half_sets(members))) == 2:
             maps = FinishedMaps.of(stream, members, size, mask)
-            b_factor, limited = maps.automatic_b_factor(), reaches_nyquist(maps.curves.corrected)
-            maps.write(
-                folder / BACKPROJECTED / f"cluster_{number:03d}", {"map_sharpened": maps.filtered(b_factor)}, flip
-            )
+            (sharpened, b_factor), limited = maps.sharpened(maps.filtered()), reaches_nyquist(maps.curves.corrected)
+            maps.write(folder / BACKPROJECTED / f"cluster_{number:03d}", {"map_sharpened": sharpened}, flip)
             row = {"resolution_angstrom": maps.resolution_angstrom, "reaches_nyquist": limited, "b_factor": b_factor}
-            del maps
+            del maps, sharpened
             release_freed_memory()
         rows.append(row)
     return pd.DataFrame(rows, columns=["resolution_angstrom", "reaches_nyquist", "b_factor"])
