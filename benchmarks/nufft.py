@@ -1,4 +1,4 @@
-"""The NUFFT beside torchkbnufft and FINUFFT, from an n × n image to an n × n polar grid."""
+"""The NUFFT beside torchkbnufft and FINUFFT, from an n × n image to an n × n polar grid, and its adjoint."""
 
 import time
 
@@ -10,29 +10,39 @@ from measuring import median_seconds, write_results
 
 from nuvit_hf import NUFFT, polar_grid
 
-# size, batch, complex input
-CASES = [(128, 64, False), (32, 64, False), (256, 64, False), (512, 16, False), (128, 1, False), (128, 64, True)]
-CHECKED_POINTS = 2000
+CASES = [
+    *((size, batch, "real") for size, batch in [(128, 64), (32, 64), (256, 64), (512, 16), (128, 1)]),
+    (128, 64, "complex"),
+    (128, 64, "adjoint"),
+    (512, 16, "adjoint"),
+]
+CHECKED_POINTS = 200
 IDLE_SECONDS = 0.05  # lets one library's threads stop spinning before the next is timed
 
 
-def compare(size: int, batch: int, is_complex: bool) -> list[dict[str, object]]:
-    points = polar_grid(size, size, full_turn=is_complex).reshape(-1, 2)
-    images = torch.randn(batch, size, size, dtype=torch.complex64 if is_complex else torch.float32)
+def compare(size: int, batch: int, kind: str) -> list[dict[str, object]]:
+    is_adjoint, points = kind == "adjoint", polar_grid(size, size, full_turn=kind != "real")
+    inputs = torch.randn(batch, size, size, dtype=torch.float32 if kind == "real" else torch.complex64)
     # The peers take only complex input. The conversion and all planning are left off their clocks.
-    as_complex, omega = images.to(torch.complex64), points.T.contiguous()
-    ours, tables = NUFFT(points.reshape(size, size, 2), (size, size)), torchkbnufft.KbNufft((size, size))
-    tolerance = 1e-5 if size <= 128 else 1e-4  # FINUFFT refuses less for large images in single precision
-    plan = finufft.Plan(2, (size, size), batch, tolerance, -1, "complex64", nthreads=torch.get_num_threads())
+    theirs, omega = inputs.to(torch.complex64).flatten(1 if is_adjoint else 2), points.reshape(-1, 2).T.contiguous()
+    ours, tables = (
+        NUFFT(points, (size, size)),
+        (torchkbnufft.KbNufftAdjoint if is_adjoint else torchkbnufft.KbNufft)((size, size)),
+    )
+    tolerance, sign = 1e-5 if size <= 128 else 1e-4, 1 if is_adjoint else -1  # FINUFFT refuses less for large images
+    plan = finufft.Plan(
+        1 if is_adjoint else 2, (size, size), batch, tolerance, sign, "complex64", nthreads=torch.get_num_threads()
+    )
     plan.setpts(*omega.numpy())
     jobs = {
-        "nuvit": lambda: ours(images),
-        "finufft": lambda: plan.execute(as_complex.numpy()),
-        "torchkbnufft": lambda: tables(as_complex[:, None], omega),
+        "nuvit": lambda: ours.adjoint(inputs) if is_adjoint else ours(inputs),
+        "finufft": lambda: plan.execute(theirs.numpy()),
+        "torchkbnufft": lambda: tables(theirs[:, None], omega),
     }
     checked = np.random.default_rng(0).choice(size**2, min(CHECKED_POINTS, size**2), replace=False)
-    along_y, along_x = (np.exp(-1j * np.outer(k, np.arange(size) - size // 2)) for k in omega[:, checked].double())
-    exact = np.einsum("py,yx,px->p", along_y, images[0].numpy(), along_x, optimize=True)
+    pixels, frequencies = np.indices((size, size)).reshape(2, -1).T - size // 2, omega.T.double().numpy()
+    outputs, summed = (pixels, frequencies) if is_adjoint else (frequencies, pixels)
+    exact = np.array([np.exp(sign * 1j * (summed @ x)) @ inputs[0].numpy().ravel() for x in outputs[checked]])
 
     seconds = {}
     for name, job in jobs.items():
@@ -42,7 +52,7 @@ def compare(size: int, batch: int, is_complex: bool) -> list[dict[str, object]]:
         {
             "size": size,
             "batch": batch,
-            "input": "complex" if is_complex else "real",
+            "input": kind,
             "library": name,
             "ms_per_image": 1e3 * seconds[name] / batch,
             "times_nuvit": seconds[name] / seconds["nuvit"],

@@ -73,7 +73,7 @@ class SparseSum(NamedTuple):
 
 
 def _suits_mkl(table: torch.Tensor) -> bool:
-    """For one or two images, MKL's sparse product is several times faster than `embedding_bag`."""
+    """For a table of few columns, MKL's sparse product is several times faster than `embedding_bag`."""
     is_plain = table.is_cpu and not table.requires_grad and not torch.is_autocast_enabled("cpu")
     return table.shape[1] < 8 and is_plain and torch.backends.mkl.is_available()
 

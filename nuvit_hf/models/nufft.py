@@ -1,34 +1,19 @@
 """The non-uniform FFT of images at a fixed set of frequencies."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.nn.functional import pad
 
-from .gridding import Kernel, SparseSum, fast_fft_size, sparse_sum
+from .gridding import SparseSum
+from .nufft_plans import KERNEL_WIDTH, Plan, plan_gridding
 
 BACKENDS = ("auto", "torchkbnufft")
-_KERNEL_WIDTH = 7
-_OVERSAMPLING = 1.5
-_NEGLIGIBLE_WEIGHT = 3e-6  # the corners of the 7 × 7 stencil
-_CPU_CHUNK_IMAGES = 32  # enough to share the cost of reading the tables; more would leave the cache
-_CPU_CHUNK_BINS = 2**19
-
-Plan = TypeVar("Plan")
-
-
-class GriddingPlan(NamedTuple):
-    """All of the transform that does not depend on the image."""
-
-    scale: torch.Tensor
-    padded_size: tuple[int, int]
-    corner: tuple[int, int]
-    mirrored: torch.Tensor
-    interpolation: SparseSum
+_CPU_CHUNK_COPIES = 16  # images times their `Plan.copies`: enough to share the cost of reading the weights
+_CPU_CHUNK_BINS = 2**19  # more would leave the cache
 
 
 def load_torchkbnufft() -> Any:
@@ -40,114 +25,84 @@ def load_torchkbnufft() -> Any:
     return torchkbnufft
 
 
-class AdjointPlan(NamedTuple):
-    """All of the adjoint that does not depend on the values. `rows` and `columns` find the image in the padded one."""
-
-    scale: torch.Tensor
-    padded_size: tuple[int, int]
-    rows: torch.Tensor
-    columns: torch.Tensor
-    spreading: SparseSum
-
-
-class _Taps(NamedTuple):
-    """Every pair of a `point` and a bin (`y`, `x`) near it, with its weight; and the `(H, W)` factors on the image."""
-
-    point: NDArray[np.int64]
-    y: NDArray[np.int64]
-    x: NDArray[np.int64]
-    weights: NDArray[np.float64]
-    scale: NDArray[np.float64]
-    padded_size: tuple[int, int]
-
-
-def _taps(points: NDArray[np.float64], image_size: tuple[int, int], kernel_width: int) -> _Taps:
-    along_y, along_x = (
-        Kernel(kernel_width, size, fast_fft_size(max(size * _OVERSAMPLING, 2 * _KERNEL_WIDTH), (2, 3, 5)))
-        for size in image_size
-    )
-    (bins_y, weights_y), (bins_x, weights_x) = along_y.taps(points[:, 0]), along_x.taps(points[:, 1])
-    weights = weights_y[:, :, None] * weights_x[:, None, :]
-    point, tap_y, tap_x = np.nonzero(weights > _NEGLIGIBLE_WEIGHT)
-    tapers = [axis.taper(np.arange(axis.size, dtype=np.float64) - axis.size // 2) for axis in (along_y, along_x)]
-    return _Taps(
-        point,
-        bins_y[point, tap_y],
-        bins_x[point, tap_x],
-        weights[point, tap_y, tap_x],
-        1 / np.outer(*tapers),
-        (along_y.padded_size, along_x.padded_size),
-    )
-
-
-def plan_gridding(
-    points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device, kernel_width: int = _KERNEL_WIDTH
-) -> GriddingPlan:
-    """Plan the transform at `(P, 2)` frequencies (ky, kx) in radians per pixel."""
-    point, y, x, weights, scale, (height, width) = _taps(points, image_size, kernel_width)
-    # The image sits in the middle of the padded array, which flips the sign of every other bin.
-    weights = weights * (1 - 2 * ((y + x) % 2))
-
-    # rfft2 keeps half of the bins. Those of the other half that are needed are appended as conjugates.
-    kept = width // 2 + 1
-    omitted = x % width >= kept
-    sign = np.where(omitted, -1, 1)
-    column = (sign * y % height) * kept + sign * x % width
-    mirrored, rank = np.unique(column[omitted], return_inverse=True)
-    column[omitted] = height * kept + rank
-
-    top, left = height // 2 - image_size[0] // 2, width // 2 - image_size[1] // 2
-    return GriddingPlan(
-        scale=torch.tensor(scale, dtype=torch.float32, device=device),
-        padded_size=(height, width),
-        corner=(top, left),
-        mirrored=torch.tensor(mirrored, device=device),
-        interpolation=sparse_sum(point, column, weights, len(points), device),
-    )
-
-
-def _grid_real_images(images: torch.Tensor, plan: GriddingPlan, padded: torch.Tensor) -> torch.Tensor:
-    """Transform real `(B, H, W)` images to `(P, B)` complex values, through a buffer that is zero around them."""
-    padded = padded[: len(images)]
-    padded.narrow(1, plan.corner[0], images.shape[1]).narrow(2, plan.corner[1], images.shape[2]).copy_(
-        images * plan.scale
-    )
-    spectra = torch.fft.rfft2(padded)
-    count, height, width = spectra.shape
-    table = spectra.new_empty(height * width + len(plan.mirrored), count)
+def _transposed(values: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Return a matrix's contiguous transpose, in `out` if that is given."""
+    (rows, columns), parts = values.shape, math.gcd(max(values.shape), 8)
+    if out is None and 1 in values.shape:
+        return values.reshape(columns, rows)
+    out = values.new_empty(columns, rows) if out is None else out
     # Three axes, because torch copies a permuted 3D array on all threads and a transposed matrix on one.
-    table[: height * width].view(height, width, count).copy_(spectra.permute(1, 2, 0))
-    table[height * width :] = table[plan.mirrored].conj()
-    values = plan.interpolation.apply(torch.view_as_real(table).flatten(1))
-    return torch.view_as_complex(values.unflatten(1, (-1, 2)))
+    if rows < columns:
+        out.view(parts, -1, rows).copy_(values.reshape(rows, parts, -1).permute(1, 2, 0))
+    else:
+        out.view(columns, parts, -1).copy_(values.reshape(parts, -1, columns).permute(2, 0, 1))
+    return out
 
 
-def traceable_transform(images: torch.Tensor, plan: GriddingPlan) -> torch.Tensor:
+def _taken(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Return these rows of an `(N, B)` table. A vector's are found several times as fast as a single column's."""
+    return table.squeeze(1).index_select(0, rows).view(len(rows), -1)
+
+
+def _product(matrix: SparseSum, table: torch.Tensor, copies: int = 1) -> torch.Tensor:
+    """Multiply each of the `copies` that take turns down the rows of a complex `(N · copies, B)` table."""
+    values = matrix.apply(torch.view_as_real(table).view(len(table) // copies, -1))
+    return torch.view_as_complex(values.reshape(-1, table.shape[1], 2))
+
+
+def _window(padded: torch.Tensor, plan: Plan) -> torch.Tensor:
+    """Return the part of `(B, *padded_size)` arrays that holds the images."""
+    return padded.narrow(1, plan.corner[0], plan.scale.shape[0]).narrow(2, plan.corner[1], plan.scale.shape[1])
+
+
+def _forward(images: torch.Tensor, plan: Plan) -> torch.Tensor:
+    """Transform `(B, H, W)` images to `(B, P)` complex values."""
+    step, is_complex = _chunk_size(images, plan), images.is_complex()
+    padded = images.new_zeros((step, *plan.padded_size), dtype=torch.complex64 if is_complex else torch.float32)
+    out = images.new_empty((len(images), len(plan.places)), dtype=torch.complex64)
+    for start in range(0, len(images), step):
+        chunk = images[start : start + step]
+        _window(padded := padded[: len(chunk)], plan).copy_(chunk * plan.scale)
+        spectra = torch.fft.fft2(padded) if is_complex else torch.fft.rfft2(padded)
+        table = _taken(_transposed(spectra.flatten(1)), plan.bins)
+        if len(plan.conjugated):
+            table.index_copy_(0, plan.conjugated, _taken(table, plan.conjugated).conj())
+        _transposed(_taken(_product(plan.weights, table, plan.copies), plan.places), out[start : start + step])
+    return out
+
+
+def _adjoint(values: torch.Tensor, plan: Plan) -> torch.Tensor:
+    """Transform `(B, P)` complex values to `(B, H, W)` images."""
+    step, out = _chunk_size(values, plan), values.new_empty(len(values), *plan.scale.shape)
+    to_places, to_bins = plan.sums
+    for start in range(0, len(values), step):
+        table = _product(to_places, _transposed(values[start : start + step]))
+        spectra = _transposed(_product(to_bins, _product(plan.weights, table, plan.copies)))
+        padded = torch.fft.ifft2(spectra.view(-1, *plan.padded_size), norm="forward")
+        out[start : start + step] = _window(padded, plan) * plan.scale
+    return out
+
+
+def _chunk_size(batch: torch.Tensor, plan: Plan) -> int:
+    if batch.device.type != "cpu" or batch.requires_grad:
+        return len(batch)
+    return min(
+        len(batch), max(_CPU_CHUNK_COPIES // plan.copies, _CPU_CHUNK_BINS // math.prod(plan.padded_size) // 8 * 8)
+    )
+
+
+def traceable_transform(images: torch.Tensor, plan: Plan) -> torch.Tensor:
     """Transform real `(B, H, W)` images to `(B, P, 2)` with no loop, buffer or complex arithmetic, for compilers."""
     (top, left), (height, width) = plan.corner, plan.padded_size
     padding = (left, width - left - images.shape[2], top, height - top - images.shape[1])
     table = torch.view_as_real(torch.fft.rfft2(pad(images * plan.scale, padding))).flatten(1, 2).transpose(0, 1)
-    table = torch.cat([table, table[plan.mirrored] * table.new_tensor([1, -1])])
-    return plan.interpolation.apply(table.flatten(1)).unflatten(1, (-1, 2)).transpose(0, 1)
+    signs = table.new_ones(len(plan.bins)).index_fill(0, plan.conjugated, -1)
+    table = table[plan.bins] * torch.stack([signs.abs(), signs], 1)[:, None]
+    values = plan.weights.apply(table.unflatten(0, (-1, plan.copies)).flatten(1))
+    return values.unflatten(1, (plan.copies, -1, 2)).flatten(0, 1)[plan.places].transpose(0, 1)
 
 
-def _plan_adjoint(
-    points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device, kernel_width: int
-) -> AdjointPlan:
-    point, y, x, weights, scale, (height, width) = _taps(points, image_size, kernel_width)
-    rows, columns = (torch.arange(size, device=device) - size // 2 for size in image_size)
-    return AdjointPlan(
-        torch.tensor(scale, dtype=torch.float32, device=device),
-        (height, width),
-        rows,
-        columns,
-        sparse_sum(y % height * width + x % width, point, weights, height * width, device),
-    )
-
-
-def _plan_torchkbnufft(
-    points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device, kernel_width: int
-) -> tuple:
+def _plan_torchkbnufft(points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device) -> tuple:
     """Return its two operators and their arguments. Its sparse matrices are more accurate than its default tables,
     whose threads hang after a fork."""
     library, omega = load_torchkbnufft(), torch.tensor(points.T.copy(), dtype=torch.float32, device=device)
@@ -179,7 +134,7 @@ class NUFFT:
         points: torch.Tensor | ArrayLike,
         image_size: tuple[int, int],
         backend: str = "auto",
-        kernel_width: int = _KERNEL_WIDTH,
+        kernel_width: int = KERNEL_WIDTH,
     ) -> None:
         array = np.asarray(points.detach().cpu() if isinstance(points, torch.Tensor) else points).astype(np.float64)
         if array.ndim == 0 or array.shape[-1] != 2 or array.size == 0:
@@ -193,7 +148,7 @@ class NUFFT:
             raise ValueError(f"image_size must be (height, width), both at least 1, but is {image_size}.")
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}.")
-        if kernel_width not in (range(3, _KERNEL_WIDTH + 1) if backend == "auto" else [_KERNEL_WIDTH]):
+        if kernel_width not in (range(3, KERNEL_WIDTH + 1) if backend == "auto" else [KERNEL_WIDTH]):
             raise ValueError(f"kernel_width is {kernel_width}, but must be from 3 to 7, and goes with backend 'auto'.")
         if backend == "torchkbnufft":
             load_torchkbnufft()
@@ -201,7 +156,7 @@ class NUFFT:
         self.backend, self.kernel_width = backend, kernel_width
         self.shape = array.shape[:-1]
         self._points = array.reshape(-1, 2)
-        self._plans: dict[tuple[Callable, torch.device], Any] = {}
+        self._plans: dict[tuple[str, torch.device], Any] = {}
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         """Transform `(..., H, W)` real or complex images to `(..., *points.shape[:-1])` complex64 values."""
@@ -212,10 +167,10 @@ class NUFFT:
         if flat.shape[0] == 0:
             values = flat.new_zeros((0, *self.shape), dtype=torch.complex64)
         elif self.backend == "torchkbnufft":
-            forward, _, *arguments = self._plan(_plan_torchkbnufft, flat.device)
+            forward, _, *arguments = self._plan(self.backend, flat.device)
             values = forward(flat.to(torch.complex64)[:, None], *arguments)
         else:
-            values = self._by_gridding(flat)
+            values = _forward(flat, self._plan("complex" if flat.is_complex() else "real", flat.device))
         return values.reshape((*images.shape[:-2], *self.shape))
 
     def adjoint(self, values: torch.Tensor) -> torch.Tensor:
@@ -231,33 +186,19 @@ class NUFFT:
         if len(flat) == 0:
             images = flat.new_zeros(0)
         elif self.backend == "torchkbnufft":
-            _, adjoint, *arguments = self._plan(_plan_torchkbnufft, flat.device)
+            _, adjoint, *arguments = self._plan(self.backend, flat.device)
             images = adjoint(flat[:, None], *arguments)
         else:
-            plan = self._plan(_plan_adjoint, flat.device)
-            bins = plan.spreading.apply(torch.view_as_real(flat.T.contiguous()).flatten(1))
-            spectra = torch.view_as_complex(bins.reshape(*plan.padded_size, -1, 2)).permute(2, 0, 1)
-            images = torch.fft.ifft2(spectra, norm="forward")[:, plan.rows][:, :, plan.columns] * plan.scale
+            images = _adjoint(flat.contiguous(), self._plan("adjoint", flat.device))
         return images.reshape((*batch, *self.image_size))
 
-    def _plan(self, make: Callable[..., Plan], device: torch.device) -> Plan:
-        if (make, device) not in self._plans:
+    def _plan(self, kind: str, device: torch.device) -> Any:
+        if (kind, device) not in self._plans:
+            arguments = (self._points, self.image_size, device)
             with torch.inference_mode(False):  # tables made under inference mode could never be trained through
-                self._plans[make, device] = make(self._points, self.image_size, device, self.kernel_width)
-        return self._plans[make, device]
-
-    def _by_gridding(self, images: torch.Tensor) -> torch.Tensor:
-        plan, parts, step = self._plan(plan_gridding, images.device), 2 if images.is_complex() else 1, len(images)
-        if images.device.type == "cpu" and not images.requires_grad:
-            step = min(step, max(_CPU_CHUNK_IMAGES, _CPU_CHUNK_BINS // math.prod(plan.padded_size)) // parts)
-        padded = plan.scale.new_zeros((step * parts, *plan.padded_size))
-        out = images.new_empty((len(images), *self.shape), dtype=torch.complex64)
-        for start in range(0, len(images), step):
-            chunk = images[start : start + step]
-            if chunk.is_complex():
-                real, imaginary = _grid_real_images(torch.cat([chunk.real, chunk.imag]), plan, padded).chunk(2, 1)
-                values = torch.add(real, imaginary, alpha=1j)
-            else:
-                values = _grid_real_images(chunk, plan, padded)
-            out[start : start + step] = values.reshape(*self.shape, -1).movedim(-1, 0)
-        return out
+                self._plans[kind, device] = (
+                    _plan_torchkbnufft(*arguments)
+                    if kind == "torchkbnufft"
+                    else plan_gridding(*arguments, self.kernel_width, kind)
+                )
+        return self._plans[kind, device]

@@ -8,7 +8,8 @@ from torch.nn.functional import interpolate
 from .cache import cached_tables
 from .devices import constant
 from .grids import Grid
-from .nufft import NUFFT, GriddingPlan, plan_gridding, traceable_transform
+from .nufft import NUFFT, traceable_transform
+from .nufft_plans import Plan, plan_gridding
 from .polar import conjugate, times_phase, turned
 
 _DISC_RADIUS, _DISC_EDGE = 0.6, 0.2  # of the image's side: where the window ends, and the width of its fall
@@ -64,7 +65,7 @@ def _nufft(grid: Grid, backend: str) -> NUFFT:
 
 
 @cached_tables
-def _plan(grid: Grid, device: torch.device) -> GriddingPlan:
+def _plan(grid: Grid, device: torch.device) -> Plan:
     return plan_gridding(grid.points().reshape(-1, 2), (grid.image_size, grid.image_size), device)
 
 

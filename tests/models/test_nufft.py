@@ -129,3 +129,16 @@ def test_the_adjoint_has_gradients_and_checks_its_shape():
     assert relative_error(values.grad, direct_sum(images, polar_grid(4, 6))) < 3e-5
     with pytest.raises(ValueError, match=r"points of shape \(4, 6\)"):
         nufft.adjoint(torch.zeros(6, 4))
+
+
+@pytest.mark.parametrize("size", [(12, 12), (13, 13), (10, 15)])
+@pytest.mark.parametrize(("angles", "full_turn"), [(8, False), (7, False), (16, True), (6, True)])
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_points_that_mirror_or_repeat_each_other_keep_their_own_values(size, angles, full_turn, is_complex):
+    points = polar_grid(5, angles, full_turn=full_turn).reshape(-1, 2)
+    points = torch.cat([points, points[:3], torch.zeros(2, 2)])
+    nufft, images = NUFFT(points, size), random_images(3, *size, is_complex=is_complex)
+    values, exact = random_images(3, len(points), is_complex=True, seed=1), torch.as_tensor(direct_sum(images, points))
+    assert relative_error(nufft(images), exact.numpy()) < 2e-5
+    found, expected = (nufft.adjoint(values) * images.conj()).sum(), (values * exact.conj()).sum()
+    assert abs(found - expected) < 2e-5 * values.norm() * exact.norm()
