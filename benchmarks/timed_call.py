@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,19 @@ from nuvit_hf import workflows
 def timed(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     start = time.perf_counter()
     result = call(*arguments, **options)
+    result = list(result) if isinstance(result, Iterator) else result
     Path("call_seconds").write_text(str(time.perf_counter() - start))
     return result
 
 
-def pipeline(model: str, folder: str, task: str = "nuvit-classification") -> None:
+def pipeline(model: str, folder: str) -> None:
     import transformers
 
-    timed(transformers.pipeline(task, model), [str(path) for path in Path(folder).rglob("*.png")], batch_size=64)
+    timed(
+        transformers.pipeline("image-classification", model),
+        [str(path) for path in Path(folder).rglob("*.png")],
+        batch_size=64,
+    )
 
 
 def processor_and_model(model: str, folder: str) -> None:
@@ -55,7 +60,6 @@ def stock_vit() -> None:
 
 
 CALLS = {call.__name__: call for call in (stock_vit, pipeline, processor_and_model, nufft, read_particles)}
-CALLS["stock_pipeline"] = partial(pipeline, task="image-classification")
 
 if __name__ == "__main__":
     from nuvit_hf.cli.main import main

@@ -25,7 +25,7 @@ from nuvit_hf.io.tables import write_csv
 from nuvit_hf.report.score_notes import CROSS_VALIDATION
 from nuvit_hf.train.best_weights import load_best
 from nuvit_hf.train.examples import Examples
-from nuvit_hf.train.loop import History, Reporting
+from nuvit_hf.train.loop import Reporting, continued
 from nuvit_hf.train.processes import go_on_alone, is_main, on_main
 from nuvit_hf.train.run_folder import CHECKPOINTS, finishing
 from nuvit_hf.train.splits import Splits, learnable_classes
@@ -101,7 +101,7 @@ def train_once(run: Run, fitting: ClassifierFitting, scored: dict[str, NDArray[n
             trained_on, shorter = ["train", "validation"], {"epochs": recipe.training.epochs / 2, "patience": None}
             again = recipe.model_copy(update={"training": recipe.training.model_copy(update=shorter)})
             log = fitting.fit(trained_on, again, out / CHECKPOINTS / "refit", reporting=reporting.part("refit"))
-            history = _continued(history, log)
+            history = continued(history, [x for x in log if "eval_loss" not in x])  # those examples were trained on
     with readout.applied(model):
         outputs |= {"test": outputs_on("test")} if "test" in scored else {}
         if not go_on_alone():
@@ -112,12 +112,6 @@ def train_once(run: Run, fitting: ClassifierFitting, scored: dict[str, NDArray[n
         record["baselines"] = {name: baseline(splits["train"], x) for name, x in held.items()}
         record["history"] = history
         return run.finish(fitting, trained_on, pixel_keys, (held["validation"], outputs["validation"]))
-
-
-def _continued(first: History, second: History) -> History:
-    """Join the logs of a run and its refit, less the refit's scores on examples that it was trained on."""
-    counters = ("epoch", "step", "seconds", "core_seconds")
-    return first + [x | {name: x[name] + first[-1][name] for name in counters} for x in second if "eval_loss" not in x]
 
 
 class CrossValidation(NamedTuple):

@@ -69,7 +69,10 @@ def model_card(
     about: About,
     with_code: bool,
 ) -> str:
-    """Return a README with Hub metadata. `name` is what its snippet loads; a model that no run made has no record."""
+    """Return a README with Hub metadata. A model that no run made has no record.
+
+    `name` is what its snippet loads. Without `with_code`, it names one of the package's own checkpoints.
+    """
     is_classifier = config.architectures == ["NUViTForImageClassification"]
     takes_poses = config.tokens.needs_poses or bool(config.map_layout)
     corrections = ["shifts"] * processor.centre_by_shifts + ["CTFs"] * processor.flip_phases
@@ -104,7 +107,7 @@ def model_card(
     )
     return environment.get_template("model_card.md.jinja").render(
         metadata=metadata.to_yaml(),
-        checkpoint=f"checkpoint = {json.dumps(name)}",
+        checkpoint=f"checkpoint = {json.dumps(name) if with_code else f'nuvit_hf.checkpoint({json.dumps(name)})'}",
         registering="" if with_code else _REGISTERING,
         config=config,
         processor=processor,
@@ -126,4 +129,4 @@ def model_card(
 def moved_card(card: str, name: str) -> str:
     """Point a card's snippet at `name`, where the model's code lies beside its weights."""
     line = f"checkpoint = {json.dumps(name)}"
-    return re.sub(r'^checkpoint = ".*"$', lambda _: line, card.replace(_REGISTERING, ""), flags=re.MULTILINE)
+    return re.sub(r"^checkpoint = .*$", lambda _: line, card.replace(_REGISTERING, ""), flags=re.MULTILINE)

@@ -61,7 +61,7 @@ def headlines(record: Mapping[str, Any]) -> list[str]:
 
 def describe_recipe(recipe: Mapping[str, Any], path: object) -> str:
     """Return two lines on the main settings of a recipe, all of which will be written to `path`."""
-    model, training, tiles = recipe["model"], recipe["training"], recipe["data"]["tiles"]
+    model, training, tiles = recipe["model"], recipe["training"], recipe["data"].get("tiles", 1)
     return (
         f"Recipe: {model['token_kind'].replace('_', ' ')} at {model['image_size']} pixels"
         f"{f', in {tiles} tiles' * (tiles > 1)}; "

@@ -280,3 +280,9 @@ def fit(
         load_best(model, folder)
     trainer.settle_norms(_SETTLING_STEPS[1])
     return trainer.state.log_history
+
+
+def continued(first: History, second: History) -> History:
+    """Join two logs, so that the second's steps, epochs and seconds count on from the first's."""
+    last, counters = first[-1] if first else {}, ("step", "epoch", "seconds", "core_seconds")
+    return first + [x | {name: x[name] + last.get(name, 0) for name in counters if name in x} for x in second]

@@ -124,9 +124,9 @@ class Recipe(Section):
         except (ValueError, StrictDataclassError) as error:
             raise InputError(f"{origin_of(origin, _UNNAMED)}, model: {' '.join(str(error).split())}") from error
 
-    def as_yaml(self, compact: bool = False) -> str:
-        """Return text that `read_recipe` reads back, with a line for each key or, if `compact`, fewer."""
-        return yaml.safe_dump(self.model_dump(), sort_keys=False, default_flow_style=None if compact else False)
+    def as_yaml(self) -> str:
+        """Return text that `read_recipe` reads back."""
+        return yaml.safe_dump(self.model_dump(), sort_keys=False)
 
 
 def ignored(origin: SettingsSource, name: str, reason: str) -> InputError:

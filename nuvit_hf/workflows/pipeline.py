@@ -1,13 +1,14 @@
 """The image-classification pipeline for NUViT's models, which reads files as the commands do."""
 
+import base64
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import get_session
 from transformers import AutoModelForImageClassification, BatchFeature
-from transformers.image_utils import load_image
 from transformers.pipelines import PIPELINE_REGISTRY, ImageClassificationPipeline
 
 _PATTERN_OPTIONS = ("frame", "beam_centre", "mask")
@@ -18,6 +19,16 @@ def _is_path(image: Any) -> bool:
     if isinstance(image, str):
         return os.path.exists(image) or not _URL_OR_BASE64.fullmatch(image)  # noqa: PTH110  Path fails on long text
     return isinstance(image, Path)
+
+
+def _fetched(text: str, timeout: float | None) -> Any:
+    """Decode a URL's or a base64 string's image as a file is, where transformers would clip it to 8-bit RGB."""
+    from nuvit_hf.io.images import decode_image
+
+    if text.startswith(("http://", "https://")):
+        response = get_session().get(text, timeout=timeout, follow_redirects=True)
+        return decode_image(response.raise_for_status().content, text)
+    return decode_image(base64.b64decode(text.rpartition(",")[2]), "The base64 image")
 
 
 class NUViTClassificationPipeline(ImageClassificationPipeline):
@@ -62,7 +73,7 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
                 Path(image)
             )
         elif isinstance(image, str):
-            image = load_image(image, timeout=timeout)
+            image = _fetched(image, timeout)
         if (bits := options.get("significant_bits")) is not None:
             processor = processor.with_settings(significant_bits=int(bits))
         if processor.grid != self.model.config.grid:  # another resolution, or a mismatch for it to report
@@ -80,9 +91,7 @@ class NUViTClassificationPipeline(ImageClassificationPipeline):
         processor = self.image_processor
         if not _is_path(image):
             refuse_unused("A pattern in memory", options)
-            return processor(
-                load_image(image, timeout=timeout) if isinstance(image, str) else image, return_tensors="pt"
-            )
+            return processor(_fetched(image, timeout) if isinstance(image, str) else image, return_tensors="pt")
         refuse_unused(image, options, {*_PATTERN_OPTIONS, "variable"})
         detector = Detector(**processor.detector or {})
         pattern = with_stored(read_diffraction(image, **options), detector, options)

@@ -35,6 +35,7 @@ from nuvit_hf.io.maps import read_mask
 from nuvit_hf.io.particles import ParticleFiles
 from nuvit_hf.io.run_records import Record
 from nuvit_hf.models.devices import Device
+from nuvit_hf.report.score_notes import describe_recipe
 from nuvit_hf.train.examples import content_keys, fingerprint
 from nuvit_hf.train.hardware import enough_memory
 from nuvit_hf.train.processes import go_on_alone, is_main, on_main, together
@@ -108,7 +109,7 @@ def reconstruct(
             else:
                 problem, config = Problem(stream, size, train, validation, *masks), resolved.config(recipe)
                 needs = reconstruction_needs(len(stream.rows), size, config, resolved.maps, analysis)
-                _announce(problem, resolved, needs)
+                _announce(problem, resolved, needs, out)
                 on_main(lambda: needs.require(out, chosen, _SMALLER))
                 record = fit_reconstruction(problem, config, resolved, out, record)
             if not was_main:
@@ -179,14 +180,14 @@ def _identity(found: Particles, stream: ParticleStream, masks: list[torch.Tensor
     }
 
 
-def _announce(problem: Problem, recipe: ReconstructionRecipe, needs: Needs) -> None:
+def _announce(problem: Problem, recipe: ReconstructionRecipe, needs: Needs, out: Path) -> None:
     stream, size, found = problem.stream, problem.box_size, problem.stream.particles
     pixel_size = found.width_angstrom / size
     images = len(np.unique(found.image_ids))
     copies = f" in {len(found):,} poses" if images < len(found) else ""
     logger.info("Data: %s particles%s, box %d at %.3g Å", f"{images:,}", copies, size, pixel_size)
     logger.info("Device: %s. The run needs %s.", stream.device, needs)
-    logger.info("Recipe:\n%s", recipe.as_yaml(compact=True).rstrip())
+    logger.info("%s", describe_recipe(recipe.model_dump(), out / "recipe.yaml"))
     logger.info("The particles are %s.", "light on dark" if stream.stored_light_on_dark else "dark on light")
 
 

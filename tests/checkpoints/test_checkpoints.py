@@ -141,7 +141,6 @@ def test_the_mixtures_card_is_true_for_plain_pictures_in_the_stock_pipeline(shar
 
 def test_the_particle_classifiers_card_is_true_and_its_snippet_runs(particles, monkeypatch):
     name = "nuvit-cryoem-igg1d"
-    (particles / "model_cards").symlink_to(ROOT / "model_cards")
     monkeypatch.chdir(particles)
     answers = [int(row["label"]) for row in run_snippet(name)["answers"]]
     truth = np.load(particles / "truth" / "particles.npz")["class_number"]
@@ -160,7 +159,7 @@ def test_the_reconstructions_card_is_true_and_its_snippet_runs(particles, monkey
 def test_publishing_a_checkpoint_adds_its_code_and_renames_it(tmp_path):
     publish(ROOT / "model_cards" / "nuvit-cryoem-reconstruction", to_dir=tmp_path / "mine")
     text = (tmp_path / "mine" / "README.md").read_text()
-    assert 'checkpoint = "mine"' in text and "import nuvit_hf" not in text and "model_cards" not in text
+    assert 'checkpoint = "mine"' in text and "import nuvit_hf" not in text and "nuvit_hf.checkpoint" not in text
     assert (tmp_path / "mine" / "modeling_reconstruction.py").is_file()
 
 

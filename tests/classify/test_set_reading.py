@@ -1,5 +1,6 @@
 """A set is read in one way, which the model keeps, and each of its files is decoded once."""
 
+import base64
 import json
 import logging
 from collections import Counter
@@ -67,7 +68,7 @@ def run(tmp_path_factory):
     """A model of k-space that was saved from a plain `fft2`."""
     folder = tmp_path_factory.mktemp("plain")
     save(folder / "data", [plain_fft(phantom((1, 32, 32), seed)) for seed in range(20)])
-    train(folder / "data", folder / "run", BRIEF)
+    train(folder / "data", folder / "run", BRIEF | {"calibrate": False})
     return folder / "run"
 
 
@@ -119,7 +120,7 @@ def test_every_route_reads_a_lone_file_as_the_training_set_was(run, tmp_path):
     assert predict(run, kspace)[0]["score"] == pytest.approx(expected, abs=1e-5)
     assert ours(str(kspace))[0]["score"] == pytest.approx(expected, abs=1e-5)
     assert next(iter(ours(x for x in [kspace])))[0]["score"] == pytest.approx(expected, abs=1e-5)
-    assert predict(run, kspace, image_centre="middle")[0]["score"] != pytest.approx(expected, abs=3e-5)
+    assert predict(run, kspace, image_centre="middle")[0]["score"] != pytest.approx(expected, abs=1e-4)
     for route in lambda **x: predict(run, centred, **x), lambda **x: ours(str(centred), **x):
         with pytest.raises(InputError, match="2.npy does not fit --kspace-centre corner"):
             route()
@@ -193,6 +194,8 @@ def test_pictures_with_fewer_bits_get_the_same_answers_or_a_refusal(trained, tmp
     ours = pipeline("nuvit-classification", run, device="cpu")
     for bits in 10, 12:
         paths = save(tmp_path, [(x / 255 * (2**bits - 1)).round().astype(np.uint16) for x in pictures], ".png")
+        encoded = ours([base64.b64encode(path.read_bytes()).decode() for path in paths], significant_bits=bits)
+        assert [x[0]["score"] for x in encoded] == pytest.approx(expected, abs=1e-3)
         for route in lambda x, **y: predict(run, x, **y), lambda x, **y: [z[0] for z in ours(x, **y)]:
             assert [x["score"] for x in route(paths, significant_bits=bits)] == pytest.approx(expected, abs=1e-3)
             with pytest.raises(ValueError, match="--significant-bits"):

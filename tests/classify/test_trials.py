@@ -129,3 +129,16 @@ def test_classes_that_are_a_side_are_not_mirrored_and_the_runs_recipe_repeats_it
 def test_a_recipe_that_chooses_for_itself_gets_no_trials(tmp_path, given):
     train(write_classes(tmp_path / "data"), tmp_path / "run", {"training": {"epochs": 1}} | given)
     assert "trials" not in read_record(tmp_path / "run")
+
+
+def test_detail_that_the_default_size_loses_gets_a_larger_one(tmp_path, short_runs):
+    rng, (y, x) = np.random.default_rng(0), np.indices((128, 128))
+    for number in range(200):
+        waves = np.cos(2 * np.pi * 0.42 * (x if number % 2 else y) + rng.uniform(0, 7))
+        (folder := tmp_path / "data" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        np.save(folder / f"{number}.npy", waves / 2 + rng.normal(size=waves.shape))
+    scores = train(
+        tmp_path / "data", tmp_path / "run", {"training": short_runs["training"] | {"epochs": 8}}
+    )
+    assert read_record(tmp_path / "run")["recipe"]["model"]["image_size"] == 128
+    assert scores["validation"]["accuracy"] == 1

@@ -58,7 +58,7 @@ def make(name: str, data: str) -> None:
         scores = workflows.evaluate(run, particles / "test", true_volumes=truth)
         about.results = {"test": {metric: value for metric, value in scores.items() if isinstance(value, float)}}
     with atomic_path(out) as folder:
-        write_model(run, folder, f"model_cards/{name}", about, with_code=False)
+        write_model(run, folder, name, about, with_code=False)
         if (weights := folder / "model.safetensors").stat().st_size > LARGEST_WEIGHTS:
             _halve(weights)
 

@@ -34,13 +34,13 @@ from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
 from nuvit_hf.models.transform import crop_volume, fourier_resize
 from nuvit_hf.train.batches import Batch, BatchedArrays
 from nuvit_hf.train.checkpoints import last_checkpoint
-from nuvit_hf.train.loop import History, Task, fit
+from nuvit_hf.train.loop import History, Task, continued, fit
 from nuvit_hf.train.processes import go_on_alone, on_main
 from nuvit_hf.train.rows import Rows
 from nuvit_hf.train.run_folder import CHECKPOINTS, finishing
 from nuvit_hf.train.stages import Tensors, stage
 
-_START, _RUNNING = "start.safetensors", ("step", "epoch", "seconds", "core_seconds")
+_START = "start.safetensors"
 _SPARE_VOLUMES = 0.3  # beside axes of change, the other volumes start this much weaker
 _PROTOTYPES_A_STEP = 8
 _START_BOX = 12  # the volumes start as smooth noise, which overlaps real motions far more than white noise does
@@ -168,8 +168,7 @@ def _train(
     for number in range(1 + recipe.extra_rounds):
         folder = out / CHECKPOINTS / f"round_{number + 1}" if number else out
         log = fit(model, task, sets[0], sets[1], recipe.model_copy(update={"seed": recipe.seed ^ number}), folder)
-        last = history[-1] if history else {}
-        history += [x | {name: x[name] + last.get(name, 0) for name in _RUNNING if name in x} for x in log]
+        history = continued(history, log)
         verdict = convergence(log) | {"training_rounds": number + 1}
         if not varies or verdict["convergence"] != "improving":
             break
