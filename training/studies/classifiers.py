@@ -4,13 +4,12 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock
-from study import Encoder, Row
-from transformers import ResNetConfig, ResNetForImageClassification, set_seed
-from transformers.models.resnet.modeling_resnet import ResNetConvLayer
+from resnet import ResNetClassifier
+from study import SCORED, Job, Row
+from transformers import set_seed
 
 from nuvit_hf.classify.augmentation import Augmentation
 from nuvit_hf.classify.columns import ColumnChoice
@@ -20,59 +19,15 @@ from nuvit_hf.classify.loading import load_splits
 from nuvit_hf.classify.recipe import ClassificationRecipe
 from nuvit_hf.cryoem.ceiling import ceiling_scores
 from nuvit_hf.metrics.classification import score_logits
-from nuvit_hf.models.configuration_nuvit import NUViTConfig
-from nuvit_hf.models.devices import full_precision
-from nuvit_hf.models.modeling_nuvit import NUViTModel
 from nuvit_hf.models.transform import sample_spectrum
 from nuvit_hf.train.batches import Batch
-from nuvit_hf.train.defaults import image_model, image_row
 from nuvit_hf.train.recipe import Schedule
 from nuvit_hf.train.rows import Rows, sample_rows
 from nuvit_hf.train.splits import Splits, training_splits
 
-_WATCHED, _SCORED_OF_TRAIN, _BATCH = 16, 4000, 128
+_WATCHED, _SCORED_OF_TRAIN, _BATCH = 16, 1000, 128
 CPU = torch.device("cpu")
 _OTHER_GRIDS = {"coarser": 0.75, "finer": 1.5}
-
-
-class SmallResNet(ResNetForImageClassification):
-    """transformers' ResNet, with one block a stage and a stem that halves the side, where ImageNet's quarters it.
-
-    It averages over a mirror image if a NUViT with the config `like` does, and can have NUViT's search for the centre.
-    """
-
-    def __init__(self, widths: list[int], like: NUViTConfig, find_centre: bool) -> None:
-        settings = {"embedding_size": widths[0], "hidden_sizes": widths, "depths": [1] * len(widths)}
-        super().__init__(ResNetConfig(num_channels=1, layer_type="basic", num_labels=like.num_labels, **settings))
-        self.resnet.embedder = ResNetConvLayer(1, widths[0], stride=2)
-        self.averages_mirror, self.centring = like.averages_mirror, None
-        if find_centre:
-            chosen = {
-                "token_kind": "spokes",
-                "spoke_stem": "object",
-                "find_centre": True,
-                "image_size": like.image_size,
-            }
-            spokes = NUViTModel(NUViTConfig(**image_model(image_row(like.image_size, CPU), chosen)))
-            self.centring, self.grid = spokes.embeddings.tokenizer.object.centring, spokes.config.grid
-
-    def _centred(self, images: torch.Tensor) -> torch.Tensor:
-        with full_precision(images):
-            y, x = self.centring.centres(sample_spectrum(images, self.grid, "auto"), self.grid).T[..., None, None, None]
-            k = 2 * torch.pi * torch.fft.fftfreq(size := images.shape[-1])
-            along_y, along_x = (torch.complex(z.cos(), z.sin()) for z in (y * k[:, None], x * k[: size // 2 + 1].abs()))
-            return torch.fft.irfft2(torch.fft.rfft2(images) * along_y * along_x)
-
-    def _classify(self, images: torch.Tensor) -> Any:
-        images = self._centred(images) if self.centring else images
-        # These strides mark one channel as channels-last, which convolves fastest.
-        return super().forward(images[:, 0, :, :, None].permute(0, 3, 1, 2))
-
-    def forward(self, pixel_values: torch.Tensor, **_: Any) -> Any:
-        outputs = self._classify(pixel_values)
-        if self.averages_mirror and not self.training:
-            outputs.logits = (outputs.logits + self._classify(pixel_values.flip(-1)).logits) / 2
-        return outputs
 
 
 def _splits(data: Path, diffraction: bool = False) -> Splits:
@@ -91,37 +46,29 @@ def ceiling(data: Path) -> Row:
     return {"uses_poses": True} | {name.replace("ceiling", "test"): value for name, value in scores.items()}
 
 
-def train(
-    data: Path,
-    folder: Path,
-    cache: Path,
-    settings: Row,
-    encoder: Encoder,
-    examples: int,
-    is_final: bool,
-    other_grids: bool,
-) -> Row:
-    """Train on this many `examples`, resuming from `folder`. Only a final run sees the test split.
+def train(job: Job) -> Row:
+    """Train, resuming from the job's folder, and score the splits that its stage may see.
 
-    Decoded inputs are shared through `cache`. Slice tokens' volumes and features are too, and count as compute.
+    Decoded inputs are shared between runs. Slice tokens' volumes and features are too, and count as compute.
     """
-    splits = _splits(data, settings.get("model", {}).get("diffraction", False))
+    settings = job.settings
+    splits = _splits(job.data, settings.get("model", {}).get("diffraction", False))
     # Every key is set, since the defaults depend on the encoder.
-    schedule = Schedule(**settings["training"], epochs=examples / len(splits["train"])).model_dump()
+    schedule = Schedule(**settings["training"], epochs=job.examples / len(splits["train"])).model_dump()
     given = ClassificationRecipe(**settings | {"augmentation": {}, "training": schedule, "trials": False})
     recipe = resolve_recipe(given, splits["train"], None, CPU)
     recipe.augmentation = Augmentation(**settings["augmentation"])  # the study's, for all but particles with poses
     config = classifier_config(recipe, splits["train"].classes)
     uses_poses, start = config.tokens.needs_poses, time.process_time()
-    cache /= f"{config.image_size}_{'slices' if uses_poses else config.resampling}"
+    cache = job.cache / f"{config.image_size}_{'slices' if uses_poses else config.resampling}"
     with FileLock(f"{cache}.lock"):
         fitting = ClassifierFitting(splits, recipe, cache, CPU)
         if not (cost := cache / "seconds").exists():
             cost.write_text(str(time.process_time() - start if uses_poses else 0))
-    if encoder.network == "resnet":
+    if job.widths:
         set_seed(recipe.seed)
-        fitting.model = SmallResNet(encoder.widths, config, find_centre=recipe.data.centre_by_shifts is False)
-    history = fitting.fit(["train"], recipe, folder, _WATCHED)
+        fitting.model = ResNetClassifier(job.widths, config)
+    history = fitting.fit(["train"], recipe, job.folder, _WATCHED)
     row = {
         "uses_poses": uses_poses,
         "parameters": fitting.model.num_parameters(only_trainable=True),
@@ -129,10 +76,10 @@ def train(
         "preparation_seconds": float(cost.read_text()),
         "core_seconds": history[-1]["core_seconds"] + float(cost.read_text()),
     }
-    for split in ("train", "validation", "test") if is_final else ("validation",):
+    for split in SCORED[job.stage]:
         scores = _score(fitting, split)
         row |= {f"{split}_{name}": scores.get(name, 1.0) for name in ("accuracy", "top5_accuracy")}
-    if is_final and other_grids and config.tokens.reads_spectrum:
+    if job.other_grids and config.tokens.reads_spectrum:
         for name, factor in _OTHER_GRIDS.items():
             row[f"{name}_grid_accuracy"] = _score(fitting, "test", factor)["accuracy"]
     return row

@@ -1,74 +1,71 @@
 title: Classifying particles, simulated
 setup: |
-  The three [presets](simulating-particles.md), each with 100 classes, 50,000 particles at box 48, and 5,000 fresh ones to
-  test on. They stand in for CryoBench's Tomotwin-100, IgG-1D and IgG-RL, at box 128 or more; our 100 complexes are smaller
-  and more alike than Tomotwin's. Chance is 1%. Rows marked † use each particle's pose and CTF, which the paper's encoders
-  do not. The others get shifts of 2 pixels, quarter turns and flips. They barely leave chance on the hinge and the
-  linker at SNR 0.1, so those are also run for 5 minutes, and at SNR 1. The mixture chooses the learning rates, and an
-  encoder that stays at chance elsewhere might leave it at another rate.
+  The three [presets](particles.md#simulated-particles) stand in for CryoBench's Tomotwin-100, IgG-1D and IgG-RL. Each has 100 classes,
+  50,000 particles at box 48 and SNR 0.1, and 5,000 fresh ones to test on. Chance is 1%. Encoders without poses get centred,
+  phase-flipped images, mirrored and at any angle. The mixture chooses the learning rates.
 learned_above: 0.015
+margin: 0.005
 seconds: 60
+probe_share: 0.15
 recipe:
-  augmentation: {shift: 0.04, turn: true}
-  training: {batch_size: 128, learning_rate: 0.006, precision: bfloat16}
+  data: {value_scale: standardised, centre_by_shifts: true, flip_phases: true}
+  augmentation: {flip: true, tilt: 180}
+  training: {batch_size: 128, learning_rate: 0.012, weight_decay: 0.05}
 encoders:
   mlp:
     title: MLP
     recipe:
       model: {token_kind: pixels, patch_size: 48, hidden_size: 256}
-      training: {optimizer: adamw, learning_rate: 0.001}
+      training: {optimizer: adamw, learning_rate: 0.003}
   cartesian_vit:
-    title: ViT on the Cartesian spectrum
+    title: Cartesian ViT
     recipe:
-      model: {token_kind: spectral, grid_kind: cartesian, representation: amplitude_phase, patch_size: 12, hidden_size: 96, pooling: cls}
+      model: {token_kind: spectral, grid_kind: cartesian, <<: &band {representation: amplitude_phase, max_frequency: 0.66, patch_size: 8, hidden_size: 96, pooling: cls}}
   pixel_vit:
-    title: ViT on pixels
+    title: Pixel ViT
     recipe:
       model: {token_kind: pixels, patch_size: 8, hidden_size: 96}
-  paper:
-    title: NUViT, the paper's tokens
+  resnet:
+    title: ResNet
+    widths: [16, 32, 64, 128]
     recipe:
-      model: {token_kind: spectral, representation: amplitude_phase, patch_size: 12, hidden_size: 96, pooling: cls}
-  best:
-    title: NUViT, our default
+      model: {token_kind: pixels}
+  paper:
+    title: Paper's tokens
+    recipe:
+      model: {token_kind: spectral, <<: *band}
+  spokes:
+    title: Spokes
+    recipe:
+      model: {token_kind: spokes}
+      augmentation: {tilt: 0}
+  slices:
+    title: Slices
+    recipe:
+      data: {value_scale: null, centre_by_shifts: null, flip_phases: null}
+      augmentation: {flip: false, tilt: 0}
+      training: {learning_rate: 0.006}
   ceiling:
     title: "Ceiling: a filter that knows the true volumes"
-    network: ceiling
+    ceiling: true
 data:
-  mixture: {title: "Mixture, SNR 0.1", maker: particles, options: &mixture {structure: complexes, preset: mixture, count: 50000, test_count: 5000, box_size: 48, snr: 0.1}}
-  mixture_0.03: {title: "0.03", maker: particles, options: {<<: *mixture, snr: 0.03}}
-  mixture_0.01: {title: "0.01", maker: particles, options: {<<: *mixture, snr: 0.01}}
-  hinge: {title: "Hinge, SNR 0.1", maker: particles, options: &hinge {<<: *mixture, structure: 1hzh.pdb.gz, preset: hinge}}
-  hinge_0.03: {title: "0.03", maker: particles, options: {<<: *hinge, snr: 0.03}}
-  hinge_0.01: {title: "0.01", maker: particles, options: {<<: *hinge, snr: 0.01}}
-  linker: {title: "Linker, SNR 0.1", maker: particles, options: {<<: *hinge, preset: linker}}
-  hinge_1: {title: "Hinge, SNR 1", maker: particles, options: {<<: *hinge, snr: 1}}
-  linker_1: {title: "Linker, SNR 1", maker: particles, options: {<<: *hinge, preset: linker, snr: 1}}
+  mixture: {title: Mixture, maker: particles, options: &mixture {structure: complexes, preset: mixture, count: 50000, test_count: 5000, box_size: 48, snr: 0.1}}
+  hinge: {title: Hinge, maker: particles, options: &hinge {<<: *mixture, structure: 1hzh.pdb.gz, preset: hinge}}
+  linker: {title: Linker, maker: particles, options: {<<: *hinge, preset: linker}}
+  mixture_0.01: {title: "Mixture, SNR 0.01", maker: particles, options: {<<: *mixture, snr: 0.01}}
+  hinge_0.01: {title: "Hinge, SNR 0.01", maker: particles, options: {<<: *hinge, snr: 0.01}}
 cases:
-  - data: [mixture, hinge, linker, mixture_0.01, hinge_0.01, mixture_0.03, hinge_0.03, hinge_1, linker_1]
-    encoders: [mlp, cartesian_vit, pixel_vit, paper, best, ceiling]
-  - {data: [mixture, hinge, hinge_1], encoders: [paper], variant: log amplitude, same_steps: true, recipe: {model: {representation: log_amplitude_phase}}}
-  - {data: [mixture, hinge, hinge_1], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
-  - {data: [mixture, hinge, hinge_1], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
-  - {data: [linker, hinge], encoders: [paper, mlp, cartesian_vit, pixel_vit], variant: 5 minutes, seconds: 300}
-repeated:
-  mixture: [paper, "paper, real and imaginary", "paper, no channel embedding"]
-  mixture_0.01: [mlp, paper]
-  hinge_1: [paper, "paper, no channel embedding"]
-tables:
-  test_accuracy: Top-1 test accuracy
-  test_top5_accuracy: Top-5 test accuracy
-  train_accuracy: Top-1 training accuracy
+  - {data: [mixture, hinge, linker], encoders: [mlp, cartesian_vit, pixel_vit, resnet, paper, spokes, slices, ceiling]}
+  - {data: [mixture_0.01, hinge_0.01], encoders: [mlp, cartesian_vit, resnet, paper, spokes]}
+  - {data: [mixture], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
+  - {data: [mixture], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
 claims:
-  - {text: NUViT beats the MLP and the Cartesian ViT on a mixture, data: [mixture], first: paper, others: [mlp, cartesian_vit]}
-  - {text: And on a hinge at SNR 1, data: [hinge_1], first: paper, others: [mlp, cartesian_vit]}
-  - {text: And on a linker at SNR 1, data: [linker_1], first: paper, others: [mlp, cartesian_vit]}
-  - {text: And on the hinge at SNR 0.1, data: [hinge], first: "paper, 5 minutes", others: &longer ["mlp, 5 minutes", "cartesian_vit, 5 minutes"]}
-  - {text: And on the linker at SNR 0.1, data: [linker], first: "paper, 5 minutes", others: *longer}
-  - {text: And on the mixture at SNR 0.01, data: [mixture_0.01], first: paper, others: [mlp, cartesian_vit]}
-  - {text: And on the hinge at SNR 0.01, data: [hinge_0.01], first: paper, others: [mlp, cartesian_vit]}
-  - {text: Amplitude and phase help on the mixture, data: [mixture], first: paper, others: ["paper, real and imaginary"]}
-  - {text: The channel embedding helps on the mixture, data: [mixture], first: paper, others: ["paper, no channel embedding"]}
-  - {text: Amplitude and phase help on the hinge at SNR 1, data: [hinge_1], first: paper, others: ["paper, real and imaginary"]}
-  - {text: The channel embedding helps on the hinge at SNR 1, data: [hinge_1], first: paper, others: ["paper, no channel embedding"]}
-  - {text: "Ours: poses beat every encoder without them", data: [mixture], first: best, others: [mlp, cartesian_vit, pixel_vit, paper]}
+  - {text: NUViT beats the MLP and the Cartesian ViT on a mixture, data: [mixture], first: paper, others: &rivals [mlp, cartesian_vit]}
+  - {text: And on a hinge, data: [hinge], first: paper, others: *rivals}
+  - {text: And on a linker, data: [linker], first: paper, others: *rivals}
+  - {text: And on the mixture at SNR 0.01, data: [mixture_0.01], first: paper, others: *rivals}
+  - {text: And on the hinge at SNR 0.01, data: [hinge_0.01], first: paper, others: *rivals}
+  - {text: Amplitude and phase help, data: [mixture], first: paper, others: ["paper, real and imaginary"]}
+  - {text: The channel embedding helps, data: [mixture], first: paper, others: ["paper, no channel embedding"]}
+  - {text: "Ours: spokes beat every other encoder without poses", data: [mixture], first: spokes, others: &blind [mlp, cartesian_vit, pixel_vit, resnet, paper]}
+  - {text: "Ours: and on the hinge", data: [hinge], first: spokes, others: *blind}

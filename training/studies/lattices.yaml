@@ -1,47 +1,79 @@
 title: Crystal lattices, simulated
 setup: |
-  Four [simulated lattices](training.md#simulated-lattices) at 64², with 900 training, 100 validation and 250 test images
-  of each and no augmentation. Orientation and spacing are random. The paper trains NUViT-S for 100 epochs; here the
-  transformers have 2 layers, of width 96. Chance is 25%, and the row that sees only an image's mean
-  value checks that density does not tell the classes apart.
+  Four [simulated lattices](diffraction.md#simulated-data) at 64² and 30% disorder, with 900 training and 250 test images of
+  each. Images are mirrored, turned and shifted at random, but for the rows with the paper's protocol of no augmentation.
+  Chance is 25%. NUViT-S is the paper's own model, with 12 layers of width 384 and 129 tokens, and gets one epoch, with no search for its rate.
 learned_above: 0.3
-seconds: 60
+seconds: 30
 recipe:
-  augmentation: {}
-  training: {batch_size: 64, learning_rate: 0.006, label_smoothing: 0.1, precision: bfloat16}
+  augmentation: {flip: true, tilt: 180, shift: 0.0625}
+  training: {batch_size: 64, learning_rate: 0.018, weight_decay: 0.2, label_smoothing: 0.1}
 encoders:
   density:
-    title: Density alone
-    seconds: 10
+    title: Mean value alone
+    examples: 18000
     recipe:
       model: {token_kind: pixels, image_size: 1, patch_size: 1, hidden_size: 48}
+      augmentation: &none {flip: false, tilt: 0, shift: 0}
   mlp:
     title: MLP
     recipe:
       model: {token_kind: pixels, patch_size: 64, hidden_size: 256}
       training: {optimizer: adamw, learning_rate: 0.001}
   cartesian_vit:
-    title: ViT on the Cartesian spectrum
+    title: Cartesian ViT
     recipe:
       model: {token_kind: spectral, grid_kind: cartesian, representation: amplitude_phase, patch_size: 16, hidden_size: 96, pooling: cls}
   pixel_vit:
-    title: ViT on pixels
+    title: Pixel ViT
     recipe:
       model: {token_kind: pixels, patch_size: 8, hidden_size: 96}
+  resnet:
+    title: ResNet
+    widths: [16, 32, 64, 128]
+    recipe:
+      model: {token_kind: pixels}
+      training: {learning_rate: 0.006}
   paper:
-    title: NUViT, the paper's tokens
+    title: Paper's tokens
+    other_grids: true
     recipe:
       model: {token_kind: spectral, representation: amplitude_phase, patch_size: 16, hidden_size: 96, pooling: cls}
+  nuvit_s:
+    title: NUViT-S
+    examples: 3600
+    recipe:
+      model:
+        token_kind: spectral
+        representation: amplitude_phase
+        num_shells: 128
+        num_angles: 128
+        patch_size: 16
+        hidden_size: 384
+        num_hidden_layers: 12
+        num_attention_heads: 12
+        intermediate_size: 1536
+        initializer_range: 0.02
+        pooling: cls
+      augmentation: *none
+      training: {batch_size: 32, learning_rate: 0.002}
+  spokes:
+    title: Spokes
+    other_grids: true
+    recipe:
+      model: {token_kind: spokes, spoke_stem: peaks}
+      augmentation: {tilt: 0, shift: 0}
+      training: {learning_rate: 0.015}
 data:
-  disorder_30: {title: 30% disorder, maker: lattices, options: {disorder: 0.3, seed: 21}}
-  disorder_20: {title: 20%, maker: lattices, options: {disorder: 0.2, seed: 22}}
-  disorder_10: {title: 10%, maker: lattices, options: {disorder: 0.1, seed: 23}}
+  disorder_30: {title: Lattices, maker: lattices, options: {disorder: 0.3, seed: 21}}
 cases:
-  - data: [disorder_30, disorder_20, disorder_10]
-    encoders: [density, mlp, cartesian_vit, pixel_vit, paper]
-tables:
-  test_accuracy: Test accuracy
-  train_accuracy: Training accuracy
+  - {data: [disorder_30], encoders: [density, mlp, cartesian_vit, pixel_vit, resnet, paper, nuvit_s, spokes]}
+  - {data: [disorder_30], encoders: [mlp, cartesian_vit, pixel_vit, paper], variant: no augmentation, same_steps: true, recipe: {augmentation: *none}}
+  - {data: [disorder_30], encoders: [resnet], variant: 4 times as long, seconds: 120}
 claims:
-  - {text: NUViT generalises far better than the MLP and the pixel ViT, data: [disorder_30], first: paper, others: [mlp, pixel_vit], gain: 0.2}
-  - {text: And than the Cartesian ViT, data: [disorder_30], first: paper, others: [cartesian_vit]}
+  - text: NUViT generalises far better than the MLP and both ViTs
+    data: [disorder_30]
+    first: paper, no augmentation
+    others: ["mlp, no augmentation", "cartesian_vit, no augmentation", "pixel_vit, no augmentation"]
+    gain: 0.2
+  - {text: "Ours: spokes beat every other encoder", data: [disorder_30], first: spokes, others: [mlp, cartesian_vit, pixel_vit, resnet, paper]}

@@ -1,11 +1,14 @@
 """One run of a reconstruction study."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from study import Row
+from resnet import ResNetEncoder
+from study import Job, Row
 
 from nuvit_hf import workflows
 from nuvit_hf.cryoem.consensus import Consensus, backproject_halves
@@ -32,9 +35,17 @@ def ceiling(data: Path) -> Row:
     return {"uses_poses": True, "train_fsc_auc": score}
 
 
-def train(data: Path, folder: Path, settings: Row, examples: int, is_final: bool) -> Row:
-    """Train on this many `examples`, resuming from `folder`. Only a final run is scored against the truth."""
-    epochs = examples / (len(read_particles(data / "train")) * (1 - settings["data"]["validation_fraction"]))
+def train(job: Job) -> Row:
+    """Train, resuming from the job's folder. Only a final run is scored against the truth."""
+    # A checkpoint cannot name a ResNet as its encoder, so one stands in while the run is made, loaded and scored.
+    encoder = "nuvit_hf.models.modeling_reconstruction.NUViTModel"
+    with patch(encoder, lambda config: ResNetEncoder(job.widths)) if job.widths else nullcontext():
+        return _train(job)
+
+
+def _train(job: Job) -> Row:
+    data, folder, settings, is_final = job.data, job.folder, job.settings, job.stage == "final"
+    epochs = job.examples / (len(read_particles(data / "train")) * (1 - settings["data"]["validation_fraction"]))
     recipe = settings | {"training": settings["training"] | {"epochs": epochs}}
     if not is_final:
         recipe["maps"] = {"num_changes": 1}  # its maps are not looked at

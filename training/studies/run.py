@@ -25,21 +25,22 @@ import reconstructions
 import study_data
 import torch
 from filelock import FileLock, Timeout
-from study import HERE, NAMES, RESULTS, Row, Run, Study, add_row, read_rows
+from study import HERE, NAMES, RESULTS, Job, Row, Run, Stage, Study, add_row, read_rows
 
 from nuvit_hf.cli.main import keep_freed_memory
 from nuvit_hf.io import InputError
 from nuvit_hf.train.hardware import describe_hardware
 
-TIMING_SHARE, MOST_TIMING_SECONDS = 0.03, 15  # how long a timed trial must be: a share of its run, up to a limit
+TIMING_GAP = 1.5  # seconds by which two timings must differ, so that a training's fixed cost can be told from its steps
 RATE_STEP, MOST_RATES = 3, 5
-_FEWEST_TIMED_STEPS, _SECONDS_PER_TIMED_STEP = 10, 12  # a long run's first trial has a step for so many of its seconds
+_FIRST_TIMED_STEPS = 10  # fewer would skip some validations and saves, which are most of that fixed cost
 _PRELOADED = [
     *(f"nuvit_hf.workflows.{name}" for name in ("training", "reconstruction", "evaluation")),
     "nuvit_hf.cryoem.reconstruction.scores",
     "nuvit_hf.classify.hub",
     "transformers.models.resnet.modeling_resnet",
 ]
+_TASKS = {"classification": classifiers, "reconstruction": reconstructions}
 
 
 def _measured(job: Callable[..., Row], *arguments: Any) -> Row:
@@ -118,13 +119,12 @@ class Runner:
         """Make a run, and any short runs that it depends on, unless its row is there."""
         if any(self._key(run).items() <= row.items() for row in read_rows(self.results)):
             return
-        if self.study.encoders[run.encoder].network == "ceiling":
-            task = classifiers if self.study.task == "classification" else reconstructions
-            self._add(self.results, self._key(run) | self.execute(task.ceiling, self._data(run)))
+        if self.study.encoders[run.encoder].ceiling:
+            self._add(self.results, self._key(run) | self.execute(_TASKS[self.study.task].ceiling, self._data(run)))
         else:
             first = self.study.first_run(run.encoder)
-            rate = self._best_rate(first)
-            examples = self._examples(first if run.case.same_steps else run, 1, ("timing", "probe"))
+            rate, examples = self._best_rate(first), self.study.encoders[run.encoder].examples
+            examples = examples or self._examples(first if run.case.same_steps else run, 1, ("timing", "probe"))
             self._train(run, "final", rate, examples)
 
     def _data(self, run: Run) -> Path:
@@ -132,18 +132,15 @@ class Runner:
         with self._lock(f"data-{run.data}"):
             return getattr(study_data, data.maker)(self.sources, self.work / "data" / run.data, **data.options)
 
-    def _train(self, run: Run, stage: str, rate: float, examples: int) -> None:
+    def _train(self, run: Run, stage: Stage, rate: float, examples: int) -> None:
         row = self._key(run) | {"learning_rate": rate, "examples_seen": examples}
         folder, is_final = self.work / "runs" / "-".join(map(str, [stage, *row.values()])), stage == "final"
-        settings, data = self.study.settings(run, learning_rate=rate), self._data(run)
+        settings, encoder = self.study.settings(run, learning_rate=rate), self.study.encoders[run.encoder]
+        cache, other_grids = self.work / "inputs" / run.data, is_final and encoder.other_grids
+        job = Job(stage, self._data(run), folder, cache, settings, examples, encoder.widths, other_grids)
         print(f"Starting {folder.name}", flush=True)
         try:
-            if self.study.task == "classification":
-                cache, encoder = self.work / "inputs" / run.data, self.study.encoders[run.encoder]
-                arguments = (data, folder, cache, settings, encoder, examples, is_final, self.study.other_grids)
-                row |= self.execute(classifiers.train, *arguments)
-            else:
-                row |= self.execute(reconstructions.train, data, folder, settings, examples, is_final)
+            row |= self.execute(_TASKS[self.study.task].train, job)
         except InputError as error:
             if stage != "probe" or "diverged" not in str(error):
                 raise
@@ -155,25 +152,26 @@ class Runner:
         return [row for row in read_rows(self.search) if row["stage"] in stages and wanted.items() <= row.items()]
 
     def _examples(self, run: Run, share: float, stages: tuple[str, ...]) -> int:
-        """Return how many examples take this share of the run's seconds, by a line through the short runs' times."""
+        """Return this share of the examples that fill the run's seconds, by a line through the short runs' times."""
         seconds = self.study.seconds_of(run)
         schedule = self.study.settings(run)["training"]
-        batch, enough = schedule["batch_size"], min(TIMING_SHARE * seconds, MOST_TIMING_SECONDS)
-        first_steps = max(_FEWEST_TIMED_STEPS, round(seconds / _SECONDS_PER_TIMED_STEP))
-        while len(rows := self._short_runs(run, "timing")) < 2 or _step_seconds(rows[-1]) < enough:
-            growth = np.clip(2 * enough / max(_step_seconds(rows[-1]), 0.1), 3, 30) if rows else 0
-            examples = round(growth * rows[-1]["examples_seen"]) if rows else first_steps * batch
+        batch = schedule["batch_size"]
+        while len(rows := self._short_runs(run, "timing")) < 2 or np.ptp(list(map(_step_seconds, rows))) < TIMING_GAP:
+            growth = round(np.clip(5 * TIMING_GAP / max(_step_seconds(rows[-1]), 0.1), 2, 30)) if rows else 0
+            examples = growth * int(rows[-1]["examples_seen"]) if rows else _FIRST_TIMED_STEPS * batch
             self._train(run, "timing", schedule["learning_rate"], examples)
         rows = [row for row in self._short_runs(run, *stages) if "core_seconds" in row]  # unless it diverged
         each, fixed = np.polyfit([row["examples_seen"] for row in rows], list(map(_step_seconds, rows)), 1)
-        allowed = share * (seconds - rows[-1].get("preparation_seconds", 0))
-        if (steps := round((allowed - fixed) / each / batch)) < 1:
+        allowed = seconds - rows[-1].get("preparation_seconds", 0) - fixed
+        if (steps := round(share * allowed / each / batch)) < 1:
             raise InputError(f"{run.encoder} has no time left for a step. Give the study less data or more seconds.")
         return batch * steps
 
     def _best_rate(self, first: Run) -> float:
         """Try the encoder's own rate and its neighbours on its first data, and go on while the best is at an end."""
         middle = self.study.settings(first)["training"]["learning_rate"]
+        if self.study.encoders[first.encoder].examples:
+            return middle
         column = "validation_accuracy" if self.study.task == "classification" else "validation_elbo"
         while True:
             rows = self._short_runs(first, "probe")

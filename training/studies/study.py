@@ -15,11 +15,16 @@ from nuvit_hf.train.settings_files import read_settings
 
 HERE = Path(__file__).parent
 RESULTS = HERE.parent / "results"
-AGAINST_RESNET = ("resnet_lattices", "resnet_diffraction", "resnet_particles", "resnet_cifar", "resnet_mri")
-OF_THE_PAPER = ("cifar", "lattices", "mri", "cryoem_classification", "cryoem_reconstruction")
-NAMES = AGAINST_RESNET + OF_THE_PAPER
+NAMES = ("lattices", "diffraction", "cifar", "mri", "cryoem_classification", "cryoem_reconstruction")
 ENOUGH_REPEATS = 3
-Sections = dict[str, dict[str, Any]]  # part of a recipe
+# A timing finds how many examples fill a run's seconds, and a probe tries a learning rate.
+Stage = Literal["timing", "probe", "final"]
+SCORED: dict[Stage, tuple[str, ...]] = {
+    "timing": (),
+    "probe": ("validation",),
+    "final": ("train", "validation", "test"),
+}
+Sections = dict[str, Any]  # part of a recipe
 Row = dict[str, Any]
 
 
@@ -28,13 +33,17 @@ class _Strict(BaseModel):
 
 
 class Encoder(_Strict):
-    """`network` "ceiling" is a reference that is given the truth. `widths` are those of a ResNet's stages."""
+    """One with `widths` is a ResNet with those stages, and a `ceiling` is a reference that is given the truth.
+
+    One with `examples` sees so many at its own learning rate, however long they take.
+    """
 
     title: str
-    network: Literal["nuvit", "resnet", "ceiling"] = "nuvit"
     recipe: Sections = {}
     widths: list[int] = []
-    seconds: float | None = None
+    ceiling: bool = False
+    examples: int | None = None
+    other_grids: bool = False
 
 
 class Data(_Strict):
@@ -81,12 +90,25 @@ class Run(NamedTuple):
     seed: int
 
 
+class Job(NamedTuple):
+    """One training on so many `examples`. `widths` make the encoder a ResNet."""
+
+    stage: Stage
+    data: Path
+    folder: Path
+    cache: Path
+    settings: Sections
+    examples: int
+    widths: list[int]
+    other_grids: bool
+
+
 class Study(_Strict):
     """`score` names the columns that decide, and a gap in them below `margin` needs three seeds.
 
     Trials that all score below `learned_above` are at chance, and choose no learning rate. `seconds` are a run's
     core-seconds, and `probe_share` is the part of them that a trial gets. `repeated` names, by data set, the runs that
-    get three seeds. `tables` are titles by column, and `averages` are sets of folds by title.
+    get three seeds. `averages` are sets of folds by title, and the results page shows them in place of the folds.
     """
 
     title: str
@@ -102,10 +124,8 @@ class Study(_Strict):
     data: dict[str, Data]
     cases: list[Case]
     repeated: dict[str, list[str]] = {}
-    tables: dict[str, str]
     averages: dict[str, list[str]] = {}
     claims: list[Claim]
-    other_grids: bool = False
 
     @classmethod
     def named(cls, name: str) -> "Study":
@@ -126,20 +146,21 @@ class Study(_Strict):
         layers = (self.recipe, self.encoders[run.encoder].recipe, run.case.recipe, {"training": training})
         merged: Sections = {}
         for layer in layers:
-            merged |= {name: merged.get(name, {}) | section for name, section in layer.items()}
+            merged |= {name: merged.get(name, {}) | x if isinstance(x, dict) else x for name, x in layer.items()}
         return {"seed": run.seed, **merged}
 
     def seconds_of(self, run: Run) -> float:
-        return run.case.seconds or self.encoders[run.encoder].seconds or self.seconds
+        return run.case.seconds or self.seconds
 
     def fingerprint(self, run: Run) -> str:
         """Identify all in this file that bears on a run's result."""
         parts = [
             self.settings(run),
-            self.seconds_of(run),
+            self.encoders[run.encoder].examples or self.seconds_of(run),
             self.encoders[run.encoder].widths,
             self.data[run.data].options,
-            *(["same_steps"] if run.case.same_steps else []),
+            run.case.same_steps,
+            self.probe_share,
         ]
         return "s" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:7]
 
