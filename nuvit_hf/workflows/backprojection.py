@@ -8,7 +8,6 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from nuvit_hf.cryoem.figures import independence_text, write_fsc
 from nuvit_hf.cryoem.finished_maps import FinishedMaps, memory_needed
 from nuvit_hf.cryoem.masks import contour_level
 from nuvit_hf.cryoem.point_groups import PointGroup
@@ -117,6 +116,8 @@ def backproject(
         "unmasked_resolution_angstrom": resolution(curves.unmasked, width),
         "limited_by_box": reaches_nyquist(curves.corrected),
     }
+    from nuvit_hf.cryoem.figures import independence_text, write_fsc  # bad input is refused without waiting for these
+
     results["independence"] = independence_text(results)
     if abs(stream.sign_score) <= SURE_SIGN:
         logger.warning("Warning: these particles do not show their sign clearly, so the density may be negative.")

@@ -10,9 +10,6 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from nuvit_hf.classify.patterns import PatternFiles
-from nuvit_hf.cryoem.figures import map_figure
-from nuvit_hf.cryoem.inspection import inspect_particles
 from nuvit_hf.io import InputError, read_particles
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.images import Picture
@@ -75,6 +72,8 @@ def inspect(
     refuse_unused(path, options if kind in ("particles", "map") else {})
     refuse_unused(path, {} if kind == "particles" else particle_files)
     if kind == "particles":
+        from nuvit_hf.cryoem.inspection import inspect_particles  # each kind of file loads only its own libraries
+
         findings, figure = inspect_particles(read_particles(path, **particle_files), device)
     elif kind == "pattern":
         findings, figure = _inspect_pattern(path, frame or 0, options)
@@ -111,6 +110,8 @@ def _inspect_map(path: Path) -> tuple[Findings, Figure]:
         findings.notes.append("It is not a cube, as masks and FSC need. If it is a stack of particles, name it .mrcs.")
     if density.min() == density.max():
         findings.problems.append("Every voxel has the same value.")
+    from nuvit_hf.cryoem.figures import map_figure
+
     return findings, map_figure(density)
 
 
@@ -138,6 +139,8 @@ def _inspect_image(path: Path, image: Picture, bits: int | str | None) -> tuple[
 
 
 def _inspect_pattern(path: Path, frame: int, options: ItemOptions) -> tuple[Findings, Figure]:
+    from nuvit_hf.classify.patterns import PatternFiles
+
     source = PatternFiles([Entry(path, options, kind="pattern", frame=frame)])
     pattern, length = (
         next(source.patterns(row := np.zeros(1, np.int64))),

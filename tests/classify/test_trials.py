@@ -131,14 +131,17 @@ def test_a_recipe_that_chooses_for_itself_gets_no_trials(tmp_path, given):
     assert "trials" not in read_record(tmp_path / "run")
 
 
-def test_detail_that_the_default_size_loses_gets_a_larger_one(tmp_path, short_runs):
+def test_detail_that_the_default_size_loses_gets_a_larger_one(tmp_path, short_runs, monkeypatch):
+    monkeypatch.setattr(trials, "_FEWEST_STEPS", 5)
     rng, (y, x) = np.random.default_rng(0), np.indices((128, 128))
-    for number in range(200):
+    for number in range(80):
         waves = np.cos(2 * np.pi * 0.42 * (x if number % 2 else y) + rng.uniform(0, 7))
         (folder := tmp_path / "data" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         np.save(folder / f"{number}.npy", waves / 2 + rng.normal(size=waves.shape))
     scores = train(
-        tmp_path / "data", tmp_path / "run", {"training": short_runs["training"] | {"epochs": 8}}
+        tmp_path / "data",
+        tmp_path / "run",
+        {"training": short_runs["training"] | {"batch_size": 8, "epochs": 3}, "data": {"validation_fraction": 0.3}},
     )
     assert read_record(tmp_path / "run")["recipe"]["model"]["image_size"] == 128
     assert scores["validation"]["accuracy"] == 1

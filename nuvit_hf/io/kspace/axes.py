@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import fft
 
 from nuvit_hf.io.errors import InputError
 
@@ -85,7 +85,7 @@ def arrange(values: NDArray[Any], names: list[str], order: tuple[str, ...]) -> N
 
 def centred_inverse(values: Samples, axes: tuple[int, ...] = (-2, -1)) -> Samples:
     """Return the inverse Fourier transform, with the origin at `size // 2` on both sides."""
-    return fft.fftshift(fft.ifftn(fft.ifftshift(values, axes), axes=axes), axes)
+    return scipy.fft.fftshift(scipy.fft.ifftn(scipy.fft.ifftshift(values, axes), axes=axes), axes)
 
 
 def middle(size: int, kept: int) -> slice:

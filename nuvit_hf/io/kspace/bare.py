@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import fft, ndimage, special
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.kspace.axes import MIN_SIDE, Samples, centred_inverse, check_samples, middle
@@ -70,12 +70,12 @@ def is_peaked(energy: Profile) -> bool:
     if not len(measured) or energy.max() <= 4 * measured[(len(measured) - 1) // 2]:
         return False
     excess = (energy - measured[len(measured) // 4]).clip(min=0)
-    return len(energy) > 1 and bool(abs(fft.fft(excess)[1]) > 0.7 * excess.sum())
+    return len(energy) > 1 and bool(abs(scipy.fft.fft(excess)[1]) > 0.7 * excess.sum())
 
 
 def entropy(energy: NDArray[np.floating]) -> float:
     """Return the logarithm of the number of places over which energy is spread."""
-    return float(special.entr(energy / energy.sum()).sum())
+    return float(scipy.special.entr(energy / energy.sum()).sum())
 
 
 def is_image(planes: Samples) -> bool:
@@ -88,7 +88,7 @@ def falls_off(plane: NDArray[Any]) -> bool:
     """Tell `(H, W)` k-space, which keeps falling far from its peak, from a bright target in level clutter."""
     amplitude = np.abs(plane)
     peak = np.unravel_index(amplitude.argmax(), plane.shape)
-    y, x = (np.roll(np.abs(fft.fftfreq(size)), index) for size, index in zip(plane.shape, peak, strict=True))
+    y, x = (np.roll(np.abs(scipy.fft.fftfreq(size)), index) for size, index in zip(plane.shape, peak, strict=True))
     radius = np.where(amplitude > 0, np.hypot(y[:, None], x), np.nan)
     inner, outer = amplitude[(radius >= 1 / 8) & (radius < 1 / 4)], amplitude[radius >= 3 / 8]
     return not (len(inner) and len(outer)) or bool(np.median(inner) > 1.3 * np.median(outer))
@@ -141,7 +141,7 @@ def _unexplained_detail(images: NDArray[np.float32]) -> float:
     values, and the share is near 0. Slices show different things, and it is near 1. It is NaN for equal images.
     """
     images = images / (images.max() or 1)
-    blurred = ndimage.gaussian_filter(images, 1.5, axes=(-2, -1))
+    blurred = scipy.ndimage.gaussian_filter(images, 1.5, axes=(-2, -1))
     detail, blurred = (part[..., 1:-1, 1:-1] for part in (images - blurred, blurred))  # opposite edges mix at the rim
 
     def residual(direction: NDArray[np.float32]) -> float:

@@ -1,7 +1,7 @@
 """Cartesian k-space from an array with named axes: moving its two centres, and the signs of where they are."""
 
 import numpy as np
-from scipy import fft
+import scipy
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import check_size
@@ -112,7 +112,7 @@ def bart_third_axis(array: BareArray) -> str:
     if place_of_peak(energy) != "middle" or not is_peaked(energy):
         return "slice"
     planes = sampled_centre(np.moveaxis(array.values, (2, 0, 1), (-3, -2, -1)))
-    if entropy(energy) > entropy(energy_profiles(fft.fft(planes, axis=-3))[-3]):
+    if entropy(energy) > entropy(energy_profiles(scipy.fft.fft(planes, axis=-3))[-3]):
         return "slice"
     peak = int(energy.argmax())
     if energy.take([peak - 1, peak + 1], mode="wrap").sum() > 2 * (energy[0] + energy[-1]):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import fft
 
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.kspace.axes import Samples, arrange
@@ -134,6 +134,6 @@ def grid_centre(values: Samples, radians: Radians, shape: tuple[int, int], side:
     near = radius < side / 2
     ring = radius[near].round().astype(int)
     weights = (np.maximum(ring, 1 / 8) / np.bincount(ring)[ring]).astype(np.float32)  # a ring's area for each sample
-    y, x = np.exp(2j * np.pi * cycles[near].T[:, None] * fft.fftfreq(side)[:, None]).astype(np.complex64)
+    y, x = np.exp(2j * np.pi * cycles[near].T[:, None] * scipy.fft.fftfreq(side)[:, None]).astype(np.complex64)
     images = [(y * samples) @ x.T for samples in (values[..., near] * weights).reshape(-1, len(ring))]
-    return fft.fftshift(fft.fft2(np.reshape(images, (*values.shape[:-1], side, side))), (-2, -1))
+    return scipy.fft.fftshift(fft.fft2(np.reshape(images, (*values.shape[:-1], side, side))), (-2, -1))
