@@ -60,4 +60,4 @@ if __name__ == "__main__":
                 **{name: cost[name] for name in ("fit_cpu_seconds", "maps_cpu_seconds", "peak_gb")},
             }
         )
-    write_results("reconstruction_peers", rows)
+    write_results("reconstruction_peers", rows, update=True)

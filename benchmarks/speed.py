@@ -148,5 +148,7 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["small", "large"])
     parser.add_argument("--only", choices=["image", "pattern", "mri", "particle"], default="")
     options = parser.parse_args()
+    structure = options.structure.resolve()
     for size in options.sizes:
-        write_results("speed", list(measure(size, options.structure.resolve(), options.only)), update=True)
+        for row in measure(size, structure, options.only):
+            write_results("speed", [row], update=True)

@@ -81,7 +81,7 @@ def entropy(energy: NDArray[np.floating]) -> float:
 def is_image(planes: Samples) -> bool:
     """Tell `(..., H, W)` planes whose energy is spread far more widely than that of their transforms."""
     strongest = planes[np.unravel_index(np.abs(planes).argmax(), planes.shape)[:-2]].astype(np.complex128)
-    return entropy(np.abs(strongest) ** 2) > entropy(np.abs(fft.fft2(strongest)) ** 2) + 1
+    return entropy(np.abs(strongest) ** 2) > entropy(np.abs(scipy.fft.fft2(strongest)) ** 2) + 1
 
 
 def falls_off(plane: NDArray[Any]) -> bool:

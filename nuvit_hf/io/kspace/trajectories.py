@@ -136,4 +136,4 @@ def grid_centre(values: Samples, radians: Radians, shape: tuple[int, int], side:
     weights = (np.maximum(ring, 1 / 8) / np.bincount(ring)[ring]).astype(np.float32)  # a ring's area for each sample
     y, x = np.exp(2j * np.pi * cycles[near].T[:, None] * scipy.fft.fftfreq(side)[:, None]).astype(np.complex64)
     images = [(y * samples) @ x.T for samples in (values[..., near] * weights).reshape(-1, len(ring))]
-    return scipy.fft.fftshift(fft.fft2(np.reshape(images, (*values.shape[:-1], side, side))), (-2, -1))
+    return scipy.fft.fftshift(scipy.fft.fft2(np.reshape(images, (*values.shape[:-1], side, side))), (-2, -1))
