@@ -10,7 +10,7 @@ import reconstructions
 import results_page
 import study_data
 from run import Runner
-from study import NAMES, RESULTS, Claim, Study, read_rows, run_name
+from study import NAMES, RESULTS, Claim, Job, Study, read_rows, run_name
 
 from nuvit_hf.classify.columns import ColumnChoice
 from nuvit_hf.classify.loading import load_splits
@@ -20,8 +20,9 @@ from nuvit_hf.workflows import simulate_lattices
 SECONDS_EACH, BEST_RATES = {"mlp": 2e-4, "paper": 3e-3}, {"mlp": 0.001, "paper": 0.054}
 
 
-def made_up(job, data, folder, cache, settings, encoder, examples, is_final, other_grids):
-    name, rate = "mlp" if encoder.title == "MLP" else "paper", settings["training"]["learning_rate"]
+def made_up(train, job):
+    name, examples = "mlp" if job.settings["model"]["token_kind"] == "pixels" else "paper", job.examples
+    rate = job.settings["training"]["learning_rate"]
     if rate > 0.1:
         raise InputError("The loss diverged")
     score = 0.9 - abs(np.log(rate / BEST_RATES[name])) / 10
@@ -31,7 +32,9 @@ def made_up(job, data, folder, cache, settings, encoder, examples, is_final, oth
 def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_path):
     study = Study.named("cifar")
     runs = [
-        run for run in study.runs() if run.encoder in SECONDS_EACH and run.case.variant in ("", "enlarged", "amplitude")
+        run
+        for run in study.runs()
+        if run.encoder in SECONDS_EACH and run.case.variant in ("", "enlarged", "real and imaginary")
     ]
     runs, calls = [run for run in runs if run.seed == 0], []
 
@@ -107,7 +110,10 @@ def test_a_claim_is_judged_against_its_strongest_rival(ours, theirs, options, ex
     table = pd.DataFrame(rows, columns=["name", "encoder", "seed", "test_accuracy"])
     table = table.assign(data="x", variant="", uses_poses=False)
     claim = Claim(text="", data=["x"], first="paper", others=["mlp", "pixel_vit"], **options)
-    assert results_page.verdict(Study.named("cryoem_classification"), table, claim)[0] == expected
+    assert (
+        results_page.verdict(Study.named("cryoem_classification").model_copy(update={"margin": 0.02}), table, claim)[0]
+        == expected
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -126,21 +132,19 @@ def test_every_row_has_the_rate_that_its_recorded_trials_choose(name, tmp_path):
     assert used == {(encoder, runner._best_rate(runner.study.first_run(encoder))) for encoder, _ in used}
 
 
-@pytest.mark.parametrize("name", results_page.PAGES)
-def test_the_page_is_that_of_the_committed_rows(name):
-    assert (results_page.DOCS / f"{name}.md").read_text(encoding="utf-8") == results_page.page(name)
+def test_the_page_is_that_of_the_committed_rows():
+    assert (results_page.DOCS / "results.md").read_text(encoding="utf-8") == results_page.page()
 
 
 @pytest.mark.parametrize("encoder", ["resnet", "paper"])
 def test_only_a_final_run_scores_the_test_split(encoder, tmp_path):
     simulate_lattices(tmp_path / "data", train=6, test=2, size=32)
-    study = Study.named("cifar" if encoder == "paper" else "resnet_cifar")
+    study = Study.named("cifar")
     settings = study.settings(study.first_run(encoder), batch_size=10, precision="float32")
+    widths = study.encoders[encoder].widths
     probe, final = (
-        classifiers.train(
-            tmp_path / "data", tmp_path / str(x), tmp_path, settings, study.encoders[encoder], 20, x, True
-        )
-        for x in (False, True)
+        classifiers.train(Job(x, tmp_path / "data", tmp_path / x, tmp_path, settings, 20, widths, x == "final"))
+        for x in ("probe", "final")
     )
     assert probe["validation_accuracy"] == final["validation_accuracy"] and final["epochs"] == 1
     assert "test_accuracy" in final.keys() - probe.keys() and ("finer_grid_accuracy" in final) == (encoder == "paper")
@@ -156,7 +160,8 @@ def test_the_particle_studies_references_are_far_above_their_floors(shared_data,
     options = {"preset": "hinge", "states": 2, "box_size": 16, "snr": 1}
     data = study_data.particles(shared_data, tmp_path / "data", "1hzh.pdb.gz", 600, 40, **options)
     study = Study.named("cryoem_reconstruction")
-    settings = study.settings(study.first_run("best"), precision="float32") | {"model": {"image_size": 16}}
-    row = reconstructions.train(data, tmp_path / "run", settings, 256, True)
+    settings = study.settings(study.first_run("mlp"), precision="float32")
+    settings["model"] |= {"image_size": 16, "patch_size": 16, "hidden_size": 8}
+    row = reconstructions.train(Job("final", data, tmp_path / "run", tmp_path / "cache", settings, 256, [4, 8], False))
     assert classifiers.ceiling(data)["test_accuracy"] > 0.9
-    assert row["uses_poses"] and reconstructions.ceiling(data)["train_fsc_auc"] > row["train_consensus_fsc_auc"]
+    assert not row["uses_poses"] and reconstructions.ceiling(data)["test_fsc_auc"] > row["test_consensus_fsc_auc"]

@@ -33,6 +33,7 @@ from nuvit_hf.train.stages import stage
 
 BEST = "best"  # the folder of the model that a stopped run leaves
 _MOST_FOLD_LOGITS = 2 * 10**8
+_WATCHED_OF_A_FOLD = 128  # examples that the log scores. The whole fold is scored once, at the end
 Keys = dict[str, NDArray[np.uint64]]
 logger = logging.getLogger(__name__)
 
@@ -173,7 +174,8 @@ class CrossValidation(NamedTuple):
                 if fold
                 else first
             )
-            fitting.fit(["train"], run.recipe, folder, reporting=run.reporting.part(folder.name))
+            watched = _WATCHED_OF_A_FOLD if run.recipe.training.patience is None else None
+            fitting.fit(["train"], run.recipe, folder, watched, run.reporting.part(folder.name))
             with Readout.of_quantities(fitting.splits["train"]).applied(fitting.model):
                 logits = fitting.results("validation", np.arange(len(fitting.splits["validation"])))
             copies = find_copies({name: x.keys for name, x in fitting.splits.items()}, fitting.pixel_keys())

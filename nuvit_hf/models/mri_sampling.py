@@ -61,6 +61,13 @@ def _point_spread(trajectory: bytes, shape: tuple[int, int], device: torch.devic
     return torch.fft.fft2(torch.fft.ifftshift(doubled.adjoint(_gridding(trajectory, shape, device)[1]))).real
 
 
+@lru_cache(maxsize=4)
+def _nearest_cells(trajectory: bytes, shape: tuple[int, int]) -> NDArray[np.bool_]:
+    points, cells, sides = np.frombuffer(trajectory, np.float32).reshape(-1, 2), np.zeros(shape, bool), np.array(shape)
+    cells[tuple((np.rint(points * sides / (2 * math.pi)).astype(int) + sides // 2).T % sides[:, None])] = True
+    return cells
+
+
 class Sampling(NamedTuple):
     """One slice's sampling.
 
@@ -84,9 +91,7 @@ class Sampling(NamedTuple):
     @classmethod
     def along(cls, trajectory: NDArray[np.floating], shape: Any) -> "Sampling":
         """Return the sampling of an `(H, W)` image at `(P, 2)` points."""
-        cells, sides = np.zeros(shape, bool), np.array(shape)
-        cells[tuple((np.rint(trajectory * sides / (2 * math.pi)).astype(int) + sides // 2).T % sides[:, None])] = True
-        return cls(cells, trajectory)
+        return cls(_nearest_cells(np.asarray(trajectory, np.float32).tobytes(), tuple(shape)), trajectory)
 
     @property
     def acceleration(self) -> float:

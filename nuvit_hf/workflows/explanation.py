@@ -23,7 +23,7 @@ from nuvit_hf.report.page import plot_style
 from nuvit_hf.train.hardware import choose_device, enough_memory
 from nuvit_hf.train.saved_models import load_model
 
-MAX_EXPLAINED = 2000  # each takes about a second, and gets a picture of its own
+MAX_EXPLAINED = 2000  # each gets a picture of its own
 
 
 @plot_style()
@@ -65,7 +65,8 @@ def explain(
                 found = attribute(classifier, batch["pixel_values"], number, source.field_of_view(row, processor))
                 shown, place = Path(source.names([row])[0]).name, places_of(source, rows[row : row + 1])[0]
                 name = f"{len(answers) + 1:04d}-" + re.sub(r"\W+", "-", shown)[:80]
-                attribution_figure(found, f"{shown}: {classes[number]} ({score:.0%})").savefig(folder / f"{name}.png")
+                figure = attribution_figure(found, f"{shown}: {classes[number]} ({score:.0%})")
+                figure.savefig(folder / f"{name}.png", pil_kwargs={"compress_level": 1})
                 np.savez(folder / f"{name}.npz", **found._asdict())
                 answer = place | {"label": classes[number], "score": score, "unit": found.unit}
                 profiles.append(pd.DataFrame(answer | {"radius": found.radii, "contribution": found.profile}))

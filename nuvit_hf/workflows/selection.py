@@ -8,7 +8,7 @@ import numpy as np
 from nuvit_hf.cryoem.selection import Selection, choose_particles, choose_with_clusters, is_narrowed
 from nuvit_hf.io import InputError
 from nuvit_hf.io.files import atomic_path, refuse_existing
-from nuvit_hf.io.particles.subsets import needed_data_dir, write_subset
+from nuvit_hf.io.particles.subsets import needed_data_dir, row_filter, write_subset
 
 
 def select(
@@ -39,9 +39,10 @@ def select(
         suffix = chosen.path.suffix.lower() if chosen.columns else ".npy"
         names = {number: f"cluster_{number:03d}{suffix}" for number in np.unique(clusters).tolist()}
         names |= {0: f"junk{suffix}"} if 0 in names else {}
+        write_rows = row_filter(chosen)
         with atomic_path(out) as folder:
             for number, name in names.items():
-                write_subset(chosen.subset(clusters == number), folder / name)
+                write_subset(chosen.subset(clusters == number), folder / name, write_rows)
         written = {"subset" if chosen.columns else "indices": out}
     data_dir = needed_data_dir(chosen, out / "subset" if each_cluster else out) if "subset" in written else None
     return {"kept": len(np.unique(chosen.rows)), "total": chosen.file_length, "files": written, "data_dir": data_dir}

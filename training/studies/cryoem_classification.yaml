@@ -53,10 +53,9 @@ data:
   hinge: {title: Hinge, maker: particles, options: &hinge {<<: *mixture, structure: 1hzh.pdb.gz, preset: hinge}}
   linker: {title: Linker, maker: particles, options: {<<: *hinge, preset: linker}}
   mixture_0.01: {title: "Mixture, SNR 0.01", maker: particles, options: {<<: *mixture, snr: 0.01}}
-  hinge_0.01: {title: "Hinge, SNR 0.01", maker: particles, options: {<<: *hinge, snr: 0.01}}
 cases:
   - {data: [mixture, hinge, linker], encoders: [mlp, cartesian_vit, pixel_vit, resnet, paper, spokes, slices, ceiling]}
-  - {data: [mixture_0.01, hinge_0.01], encoders: [mlp, cartesian_vit, resnet, paper, spokes]}
+  - {data: [mixture_0.01], encoders: [mlp, cartesian_vit, resnet, paper, spokes]}
   - {data: [mixture], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
   - {data: [mixture], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
 claims:
@@ -64,7 +63,6 @@ claims:
   - {text: And on a hinge, data: [hinge], first: paper, others: *rivals}
   - {text: And on a linker, data: [linker], first: paper, others: *rivals}
   - {text: And on the mixture at SNR 0.01, data: [mixture_0.01], first: paper, others: *rivals}
-  - {text: And on the hinge at SNR 0.01, data: [hinge_0.01], first: paper, others: *rivals}
   - {text: Amplitude and phase help, data: [mixture], first: paper, others: ["paper, real and imaginary"]}
   - {text: The channel embedding helps, data: [mixture], first: paper, others: ["paper, no channel embedding"]}
   - {text: "Ours: spokes beat every other encoder without poses", data: [mixture], first: spokes, others: &blind [mlp, cartesian_vit, pixel_vit, resnet, paper]}

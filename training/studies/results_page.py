@@ -1,24 +1,27 @@
-"""Write docs/resnet.md, docs/results.md and their pictures from the studies' rows.
+"""Write docs/results.md and the README's picture from the studies' rows.
 
 python training/studies/results_page.py
 """
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
 import jinja2
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from study import AGAINST_RESNET, ENOUGH_REPEATS, HERE, OF_THE_PAPER, RESULTS, Claim, Study, read_rows, run_name
+from study import ENOUGH_REPEATS, HERE, NAMES, RESULTS, Claim, Study, read_rows, run_name
 
 from nuvit_hf.report.page import plot_style
 
 DOCS = HERE.parents[1] / "docs"
-PAGES = {"resnet": AGAINST_RESNET, "results": OF_THE_PAPER}
-_COLOURS = {"best": "C0", "paper": "#8fbbda", "ceiling": "0.85"}
+_PICTURED = [
+    ("lattices", "disorder_30"),
+    ("diffraction", "patterns"),
+    ("cryoem_classification", "mixture"),
+    ("cifar", "cifar10"),
+]
+_COLOURS = {"spokes": "C0", "packets": "C0", "slices": "C0", "paper": "#8fbbda"}
 
 
 def load_rows(path: Path) -> pd.DataFrame:
@@ -50,24 +53,17 @@ def _by_encoder(study: Study, rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
             yield own
 
 
-def score_table(study: Study, rows: pd.DataFrame, column: str) -> list[list[str]]:
-    """Return a header and a row for each encoder and variant. An average shows once all its data sets are there."""
-    rows = rows.dropna(subset=column)
-    groups = [(data.title, [name]) for name, data in study.data.items() if name in set(rows["data"])]
-    groups += [group for group in study.averages.items() if set(group[1]) <= set(rows["data"])]
+def score_table(study: Study, rows: pd.DataFrame) -> list[list[str]]:
+    """Return a header and a row of test scores for each encoder and variant. Folds are shown as their average."""
+    column, averaged = f"test_{study.score}", {name for names in study.averages.values() for name in names}
+    groups = [*study.averages.items(), *((x.title, [name]) for name, x in study.data.items() if name not in averaged)]
     table = [["Encoder", *(title for title, _ in groups)]]
     for own in _by_encoder(study, rows):
         parts = [own[own["data"].isin(names) & (set(names) <= set(own["data"]))] for _, names in groups]
         table.append([_title(study, own), *(_cell(part[column], column) for part in parts)])
-    return table
-
-
-def cost_table(study: Study, rows: pd.DataFrame) -> list[list[str]]:
-    """Return the means of what each encoder's runs took."""
-    formats = {"parameters": ",.0f", "learning_rate": ".2g", "epochs": ".1f", "core_seconds": ".0f", "peak_gb": ".1f"}
-    table = [["Encoder", "Parameters", "Learning rate", "Epochs", "Core-seconds", "Peak GB"]]
-    for own in _by_encoder(study, rows.dropna(subset="epochs")):
-        table.append([_title(study, own), *(f"{own[name].mean():{style}}" for name, style in formats.items())])
+    if (floor := f"test_consensus_{study.score}") in rows:
+        means = (rows.loc[rows["data"].isin(names), floor].mean() for _, names in groups)
+        table.append(["Floor: the consensus", *(_number(mean, column) for mean in means)])
     return table
 
 
@@ -107,57 +103,42 @@ def verdict(study: Study, rows: pd.DataFrame, claim: Claim) -> tuple[str, str]:
     return "Held" if gap >= claim.gain / 2 else "Held in sign, but smaller", evidence
 
 
-def page(title: str, results: Path = RESULTS) -> str:
-    """Return the Markdown of one of `PAGES`."""
+def page(results: Path = RESULTS) -> str:
+    """Return the Markdown of docs/results.md."""
     sections = []
-    for name in PAGES[title]:
+    for name in NAMES:
         study, rows = Study.named(name), load_rows(results / f"{name}.csv")
-        tables = {title: score_table(study, rows, column) for column, title in study.tables.items() if column in rows}
-        tables |= {"Cost of a run": cost_table(study, rows)} if "epochs" in rows else {}
         claims = [["Claim", "At our scale", "Score"], *([x.text, *verdict(study, rows, x)] for x in study.claims)]
+        section = {"name": name, "study": study, "claims": claims, "scores": score_table(study, rows)}
         counts = {"done": len(rows), "planned": len(list(study.runs()))}
-        sections.append({"name": name, "study": study, "claims": claims, "tables": tables, **counts})
+        sections.append(section | counts | {"hardware": rows["hardware"].iloc[0].removesuffix(" on 1 core(s)")})
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE), trim_blocks=True, keep_trailing_newline=True)
-    return environment.get_template(f"{title}.md.jinja").render(sections=sections)
+    return environment.get_template("results.md.jinja").render(sections=sections)
 
 
-def _panels(study: Study, are_all: bool) -> list[tuple[str, list[str]]]:
-    """Return titles and data sets: a study's folds together, or else its first data set or all of them."""
-    names = list(dict.fromkeys(run.data for run in study.runs()))[: None if are_all else 1]
-    return list(study.averages.items()) or [(study.data[name].title, [name]) for name in names]
-
-
-def _bars(axes: Axes, study: Study, rows: pd.DataFrame, title: str, data: list[str]) -> None:
-    column = f"test_{study.score}"
-    rows = rows[rows["data"].isin(data) & (rows["variant"] == "")].dropna(subset=column)
-    shown = list(_by_encoder(study, rows))
-    values, floor = np.array([own[column].mean() for own in shown]), rows.get("test_consensus_fsc_auc")
-    left = 0 if floor is None else floor.mean()
-    colours = [_COLOURS.get(own["encoder"].iloc[0], "0.6") for own in shown]
-    bars = axes.barh([_title(study, own).partition(":")[0] for own in shown], values - left, left=left, color=colours)
-    axes.bar_label(bars, [_number(value, column) for value in values], padding=3)
-    axes.set_title(f"{study.title}: {title}", loc="right")
-    axes.set(xlabel="Test accuracy (%)" if floor is None else "FSC-AUC of unseen particles, from the floor", xticks=[])
-    axes.margins(x=0.2)
+def _bars(axes: Axes, study: Study, rows: pd.DataFrame) -> None:
+    shown = list(
+        _by_encoder(study, rows[rows["encoder"].isin(["mlp", "cartesian_vit", "pixel_vit", "resnet", *_COLOURS])])
+    )
+    values = [100 * own["test_accuracy"].mean() for own in shown]
+    colours = [_COLOURS.get(own["encoder"].iloc[0], "0.65") for own in shown]
+    axes.bar_label(axes.barh([_title(study, own) for own in shown], values, color=colours), fmt="%.1f", padding=3)
+    axes.set(title=f"{study.title}: {study.seconds:.0f} CPU seconds each", xticks=[], xlim=(0, 115))
+    axes.spines["bottom"].set_visible(False)
     axes.invert_yaxis()
 
 
 @plot_style()
-def picture(title: str, results: Path = RESULTS) -> None:
-    """Draw the test scores of one of `PAGES`."""
-    loaded = [(Study.named(name), load_rows(results / f"{name}.csv")) for name in PAGES[title]]
-    loaded = [(study, rows) for study, rows in loaded if f"test_{study.score}" in rows]
-    panels = [(study, rows, *panel) for study, rows in loaded for panel in _panels(study, title == "resnet")]
-    height, most = math.ceil(len(panels) / 2), max(len(study.encoders) for study, _ in loaded)
-    figure = Figure(figsize=(10, (0.65 + 0.24 * most) * height))
-    for number, panel in enumerate(panels, 1):
-        _bars(figure.add_subplot(height, 2, number), *panel)
-    if any(rows["uses_poses"].any() for _, rows in loaded):
-        figure.text(0.99, 0.04, "† uses each particle's pose and CTF", ha="right")
-    figure.savefig(DOCS / "images" / f"{title}.png", dpi=110)
+def picture(results: Path = RESULTS) -> None:
+    """Draw the test accuracies on some of the data sets."""
+    figure = Figure(figsize=(10, 4.6))
+    for axes, (name, data) in zip(figure.subplots(2, 2).flat, _PICTURED, strict=True):
+        rows = load_rows(results / f"{name}.csv")
+        _bars(axes, Study.named(name), rows[(rows["data"] == data) & (rows["variant"] == "")])
+    figure.supxlabel("Test accuracy (%). Blue is NUViT. † uses each particle's pose and CTF.", fontsize=9)
+    figure.savefig(DOCS / "images" / "results.png", dpi=110)
 
 
 if __name__ == "__main__":
-    for name in PAGES:
-        (DOCS / f"{name}.md").write_text(page(name), encoding="utf-8")
-        picture(name)
+    (DOCS / "results.md").write_text(page(), encoding="utf-8")
+    picture()

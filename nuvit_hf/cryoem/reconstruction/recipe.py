@@ -104,18 +104,14 @@ def reconstruction_needs(count: int, box: int, config: NUViTConfig, maps: MapOpt
     change_box = max(config.image_size, min(maps.box_size, box))
     cropped, changes = 12 * count * math.pi / 8 * config.image_size**2, maps.num_changes * change_box**3
     grid = backprojection_grid(box)
-    memory = max(70 * box**3 + 42 * grid**3, 35 * box**3 + 55 * changes) + cropped
+    cropped_twice = cropped * (1 + min(1, 100_000 / count))  # the test of variability copies so many
+    memory = max(70 * box**3 + 42 * grid**3, 35 * box**3 + 55 * changes) + cropped_twice
 
     def saved(sums: float, size: int) -> float:
         return 2 * sums if count * size**2 > _LONG_PASS else 0  # a new save is written before the last is removed
 
     sums = 12 * grid**3
-    checkpoints = (
-        cropped * (1 + min(1, 100_000 / count))
-        + max(sums, saved(sums, box))
-        + 8 * box**3
-        + saved(40 * changes, change_box)
-    )
+    checkpoints = cropped_twice + max(sums, saved(sums, box)) + 8 * box**3 + saved(40 * changes, change_box)
     results = 19 * box**3 + 2 * changes + 200 * count
     later = analysis_needs(count, box, box, change_box, CLUSTERS, FRAMES, True).disk if analysis else 0
     return Needs(1.2 + memory / 1e9, results / 1e9 + max(0.03 + checkpoints / 1e9, later), cropped / 1e9)

@@ -8,7 +8,7 @@ import codecs
 import io
 import re
 import warnings
-from itertools import compress
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,27 +46,31 @@ def read_star(path: Path) -> dict[str, Table]:
     return {name: _read_block(content, block, f"{path}, block data_{name}") for name, block in blocks.items()}
 
 
-def filter_star(path: Path, block_name: str, keep: np.ndarray, out: Path) -> None:
-    """Copy a file byte for byte, less the rows of one block for which the `(N,)` mask `keep` is false."""
+def star_filter(path: Path, block_name: str, count: int) -> Callable[[np.ndarray, Path], object]:
+    """Return a function that copies the file byte for byte, less the block's rows where a `(count,)` mask is false."""
     mark, content = _read_content(path)
     labels, rows = _blocks(content, path)[block_name]
     if isinstance(rows, bytes):
-        out.write_bytes(mark + content[1:])
-        return
+        return lambda keep, out: out.write_bytes(mark + content[1:])
     lines = content[rows].splitlines(keepends=True)
-    is_kept = np.array([bool(_NO_VALUES.match(line)) for line in lines])
-    with_values = np.flatnonzero(~is_kept)
+    has_no_values = np.array([bool(_NO_VALUES.match(line)) for line in lines])
+    with_values = np.flatnonzero(~has_no_values)
     numbers = np.arange(len(with_values))
-    if len(numbers) != len(keep):  # some rows run over several lines
+    if len(numbers) != count:  # some rows run over several lines
         counts = [len(_VALUE.findall(_QUOTE_OR_COMMENT.sub(_plain_spelling, lines[line]))) for line in with_values]
         numbers = (np.cumsum(counts) - 1) // len(labels)
-    if numbers.max(initial=-1) != len(keep) - 1:
+    if numbers.max(initial=-1) != count - 1:
         raise InputError(f"{path} changed while it was being read. Wait for the job that writes it.")
-    is_kept[with_values] = keep[numbers]
-    if not is_kept[0] and content[rows.start - 1] != ord("\n"):  # the first row shares its line with a label
-        lines[0], is_kept[0] = b"\n", True
-    with out.open("wb") as file:
-        file.writelines([mark, content[1 : rows.start], *compress(lines, is_kept), content[rows.stop :]])
+
+    def write(keep: np.ndarray, out: Path) -> None:
+        is_kept = has_no_values.copy()
+        is_kept[with_values] = keep[numbers]
+        needs_break = not is_kept[0] and content[rows.start - 1] != ord("\n")  # the first row shares a label's line
+        kept = [lines[line] for line in np.flatnonzero(is_kept).tolist()]
+        with out.open("wb") as file:
+            file.writelines([mark, content[1 : rows.start], b"\n" * needs_break, *kept, content[rows.stop :]])
+
+    return write
 
 
 def _read_content(path: Path) -> tuple[bytes, bytes]:

@@ -1,6 +1,8 @@
 """Write a subset of a particle file by filtering the original, with the indices of its rows beside it."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from nuvit_hf.io.errors import InputError
 from nuvit_hf.io.files import atomic_path, refuse_existing
 from nuvit_hf.io.particles.cryosparc import filter_cs, filter_passthrough, own_passthrough
 from nuvit_hf.io.particles.cs_groups import write_group
-from nuvit_hf.io.particles.star import filter_star
+from nuvit_hf.io.particles.star import star_filter
 from nuvit_hf.io.particles.table import Particles
 
 
@@ -36,8 +38,20 @@ def original_rows(particles: Particles) -> NDArray[np.int64]:
     return rows[particles.rows]
 
 
-def write_subset(particles: Particles, out: Path) -> dict[str, Path]:
+RowFilter = Callable[[NDArray[np.bool_], Path], object]
+
+
+def row_filter(particles: Particles) -> RowFilter:
+    """Return a function that writes the rows under a mask of the particles' file. It reads a STAR file only once."""
+    if particles.path.suffix.lower() != ".star":
+        return partial(filter_cs, particles.path)
+    return star_filter(particles.path, particles.source.block, particles.file_length)
+
+
+def write_subset(particles: Particles, out: Path, write_rows: RowFilter | None = None) -> dict[str, Path]:
     """Write the particles' rows of their file, unchanged and in its order. An `out` in `.npy` gets the indices alone.
+
+    Several subsets of one file can share its `row_filter` as `write_rows`.
 
     Returns:
         The files written, under "subset", "passthrough", "group" and "indices".
@@ -51,10 +65,7 @@ def write_subset(particles: Particles, out: Path) -> dict[str, Path]:
         if "subset" in staged:
             keep = np.zeros(particles.file_length, bool)
             keep[particles.rows] = True
-            if particles.path.suffix.lower() == ".star":
-                filter_star(particles.path, source.block, keep, staged["subset"])
-            else:
-                filter_cs(particles.path, keep, staged["subset"])
+            (write_rows or row_filter(particles))(keep, staged["subset"])
             if source.passthrough:
                 filter_passthrough(source.passthrough, particles.column("uid"), staged["passthrough"])
             if "group" in staged:
