@@ -4,7 +4,6 @@
 
 Both run as whole commands with their defaults, on one thread: start-up, the map, two half maps, their FSC and its plot.
 cryoDRGN's conversion of the STAR file to pickles is left off the clock. Data and maps go to runs/backprojection.
-It takes about 12 minutes, most of them cryoDRGN's.
 """
 
 import argparse
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import torch
 from measuring import run_measured, write_results
-from reconstruction_peers import CRYODRGN_COMMAND, CRYODRGN_VERSION, ONE_THREAD, install
+from reconstruction_peers import CRYODRGN_COMMAND, CRYODRGN_VERSION, ONE_THREAD, install_cryodrgn
 
 from nuvit_hf.io.maps import read_map
 from nuvit_hf.metrics.fsc import fsc, fsc_auc
@@ -25,7 +24,7 @@ from nuvit_hf.workflows import simulate_particles
 
 RUNS = Path(__file__).resolve().parents[1] / "runs" / "backprojection"
 NUVIT = Path(sys.executable).with_name("nuvit")
-CASES = ((1000, 64), (15_000, 128))  # particles, box
+CASES = ((1000, 64), (3000, 128))  # particles, box
 FIELD_OF_VIEW_ANGSTROM, SNR = 384, 0.03
 
 
@@ -63,12 +62,7 @@ def main() -> None:
     parser.add_argument("structure", type=Path, help="PDB entry 1HZH")
     structure = parser.parse_args().structure
     os.environ.update(ONE_THREAD)
-    cryodrgn = [
-        install("cryodrgn-train", f"cryodrgn=={CRYODRGN_VERSION}", "torch==2.13.0"),
-        "-P",
-        "-c",
-        CRYODRGN_COMMAND,
-    ]
+    cryodrgn = [install_cryodrgn(), "-P", "-c", CRYODRGN_COMMAND]
 
     rows = []
     for count, box_size in CASES:

@@ -1,7 +1,7 @@
 """Time the particle readers beside cryoDRGN's, and measure peak memory while streaming a stack.
 
 Each measurement runs in a fresh process, with imports done before its clock starts and the file in the page cache.
-docs/particle-files.md says how to set up the peer. Needs Linux, and 10 GB of scratch space.
+cryoDRGN is installed in an environment of its own. Needs Linux, and 10 GB of scratch space.
 """
 
 import argparse
@@ -190,8 +190,9 @@ def main() -> None:
     if options.measure:
         print(json.dumps(measure_here(options.measure[0], Path(options.measure[1]))))
         return
-    if not PEER_PYTHON.exists():
-        parser.error(f"{PEER_PYTHON} is missing. Set it up as docs/particle-files.md describes.")
+    from reconstruction_peers import install_cryodrgn  # the peer runs this file too, and lacks our package
+
+    install_cryodrgn()
     with TemporaryDirectory() as scratch:
         rows = compare(options.inputs or Path(scratch), options.particles, options.images)
     with options.out.open("w", newline="") as file:

@@ -72,6 +72,10 @@ def install(name: str, *requirements: str) -> Path:
     return python
 
 
+def install_cryodrgn() -> Path:
+    return install("cryodrgn", f"cryodrgn=={CRYODRGN_VERSION}", "torch==2.13.0")
+
+
 def write_inputs() -> None:
     """Convert the STAR file to a stack and cryoDRGN's pickles, which both peers read. Both mend RELION's sign."""
     particles = read_particles(STAR)
@@ -159,8 +163,7 @@ def write_cost(out: Path, version: str, fit: dict[str, float], maps: dict[str, f
 
 
 def run_cryodrgn(out: Path) -> None:
-    python = install("cryodrgn-train", f"cryodrgn=={CRYODRGN_VERSION}", "torch==2.13.0")
-    cryodrgn = [python, "-P", "-c", CRYODRGN_COMMAND]
+    cryodrgn = [install_cryodrgn(), "-P", "-c", CRYODRGN_COMMAND]
     mean, model, states = (out / "work" / stage for stage in ("consensus", "fit", "maps"))
 
     run_stage(out, "consensus", [*cryodrgn, "backproject_voxel", *PARTICLES, "--no-half-maps", "-o", mean])

@@ -17,7 +17,7 @@ from measuring import run_measured, write_results
 
 from nuvit_hf.workflows import simulate_particles
 
-FOLDER, STACK, COUNTS = RUNS / "scale", 2000, (10_000, 100_000)
+FOLDER, STACK, COUNTS = RUNS / "scale", 2000, (4000, 20_000)
 
 
 def repeated(count: int) -> Path:

@@ -161,7 +161,8 @@ def test_the_particle_studies_references_are_far_above_their_floors(shared_data,
     data = study_data.particles(shared_data, tmp_path / "data", "1hzh.pdb.gz", 600, 40, **options)
     study = Study.named("cryoem_reconstruction")
     settings = study.settings(study.first_run("mlp"), precision="float32")
-    settings["model"] |= {"image_size": 16, "patch_size": 16, "hidden_size": 8}
-    row = reconstructions.train(Job("final", data, tmp_path / "run", tmp_path / "cache", settings, 256, [4, 8], False))
+    settings["model"] |= {"image_size": 16, "patch_size": 16, "hidden_size": 32}
+    widths = [16, 32]  # on a CPU, torch corrupts its memory in the backward pass of much narrower ones
+    row = reconstructions.train(Job("final", data, tmp_path / "run", tmp_path / "cache", settings, 256, widths, False))
     assert classifiers.ceiling(data)["test_accuracy"] > 0.9
     assert not row["uses_poses"] and reconstructions.ceiling(data)["test_fsc_auc"] > row["test_consensus_fsc_auc"]

@@ -52,6 +52,9 @@ cases:
   - {data: [cifar10], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
   - {data: [cifar10], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
   - {data: [cifar10], encoders: [resnet, packets], variant: 2 minutes, seconds: 120}
+repeated:
+  cifar10: [mlp, paper, "paper, no channel embedding"]
+  cifar100: [mlp, paper]
 claims:
   - {text: NUViT beats the MLP and the Cartesian ViT on CIFAR-10, data: [cifar10], first: paper, others: [mlp, cartesian_vit]}
   - {text: And on CIFAR-100, data: [cifar100], first: paper, others: [mlp, cartesian_vit]}

@@ -5,6 +5,7 @@ setup: |
   on fold 4, and the wave packets' shape on folds 3 and 4, which are test folds too. Undersampled runs test on fold 5, and every
   encoder gets NUViT's unaliased image of simulated 4-coil k-space.
 seconds: 20
+probe_share: 1
 recipe:
   model: {image_size: 64}
   augmentation: {shift: 0.0625, tilt: 10, zoom: 0.1, mirror: 0.5, contrast: 0.2, calm_fraction: 0.15}

@@ -49,7 +49,7 @@ def holds_kspace(path: str | Path) -> bool:
 
 
 def read_kspace(path: str | Path, **options: Unpack[KSpaceOptions]) -> KSpace:
-    """Read measured k-space as 2D slices, as a set of one. `docs/mri-files.md` gives each format's conventions."""
+    """Read measured k-space as 2D slices, as a set of one. `docs/mri.md` gives each format's conventions."""
     path, stated = Path(path), stated_options(path, options)
     if stated.get("complex_as") == "images":
         raise InputError(f"{path}: read_kspace reads no images. Drop complex_as.")

@@ -51,7 +51,18 @@ def zernike_basis(frequencies: np.ndarray, count: int, first_order: int) -> np.n
 
 
 def read_aberrations(particles: "Particles") -> Aberrations:
-    """Gather RELION's Zernike lists and beam tilt, or cryoSPARC's terms."""
+    """Gather RELION's Zernike lists and beam tilt, or cryoSPARC's terms.
+
+    cryoSPARC's are read as other programs read them, and have not been checked against cryoSPARC itself. At the
+    frequency s and angle θ, an odd χ has multiplied the spectrum by exp(-iχ), and an even χ adds to that of Cs:
+
+        ctf/shift_A     2π s (a cos θ + b sin θ)
+        ctf/tilt_A      -2π λ² s³ (a cos θ + b sin θ)
+        ctf/trefoil_A   -⅔π λ² s³ (a cos 3θ + b sin 3θ)
+        ctf/tetra_A     2π λ³ s⁴ (a cos 2θ + b sin 2θ) + ½π λ³ s⁴ (c cos 4θ + d sin 4θ)
+
+    `ctf/anisomag` is RELION's matrix of magnification, less the identity.
+    """
 
     def read(*names: str) -> np.ndarray | None:
         values = particles.source.columns.vectors(*names)

@@ -91,8 +91,11 @@ class Particles:
         spherical_aberration: In mm.
         pixel_size: In Å.
         ctf_bfactor: B in Å², for an envelope exp(-B s² / 4).
+        ctf_scale: A factor on the CTF. cryoSPARC's `alignments3D/alpha` is no part of it.
+        ctf_phase_flipped: As the file marks it. The commands test the images instead.
         magnification: `(N, 2, 2)` RELION's matrices M. The image's frequency k is truly M · k.
-        half_set: 0 or 1, the same for all copies of an image.
+        half_set: 0 or 1, the same for all copies of an image. None unless the file has both halves.
+        optics_group: RELION's, or cryoSPARC's `ctf/exp_group_id`.
         sign: cryoSPARC's `blob/sign`, -1 or 1.
         whole: All the particles of the file, if these are a subset.
     """
