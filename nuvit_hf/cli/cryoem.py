@@ -119,9 +119,9 @@ def _print_analysis(found: dict[str, Any], folder: Path, report_folder: Path) ->
     if found["results"]["variability_found"] or found.get("untested"):
         print("Clusters:", "; ".join(f"{n}: {size:,}" for n, size in enumerate(found["cluster_sizes"], 1)))
     if resolutions := [x for x in found.get("cluster_resolutions_angstrom", []) if x]:
+        span = " to ".join(dict.fromkeys(f"{x:.1f}" for x in (min(resolutions), max(resolutions))))
         print(
-            f"Their own maps, in {folder / 'backprojected'}, have resolutions of {min(resolutions):.1f} to "
-            f"{max(resolutions):.1f} Å. "
+            f"Their own maps, in {folder / 'backprojected'}, reach {span} Å. "
             f"The halves are independent only beyond {found['results']['band_resolution_angstrom']:.0f} Å."
         )
     print(f"Analysis: {folder}\nChimeraX: {folder / 'view.cxc'}\nReport: {report_folder / 'report.html'}")

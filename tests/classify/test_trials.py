@@ -138,9 +138,10 @@ def test_detail_that_the_default_size_loses_gets_a_larger_one(tmp_path, short_ru
         waves = np.cos(2 * np.pi * 0.42 * (x if number % 2 else y) + rng.uniform(0, 7))
         (folder := tmp_path / "data" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         np.save(folder / f"{number}.npy", waves / 2 + rng.normal(size=waves.shape))
-    recipe = {"training": short_runs["training"] | {"batch_size": 8, "epochs": 3}, "data": {"validation_fraction": 0.3}}
     scores = train(
-        tmp_path / "data", tmp_path / "run", recipe | {"model": {"token_kind": "wave_packets"}, "trials": True}
+        tmp_path / "data",
+        tmp_path / "run",
+        {"training": short_runs["training"] | {"batch_size": 8, "epochs": 3}, "data": {"validation_fraction": 0.3}},
     )
     assert read_record(tmp_path / "run")["recipe"]["model"]["image_size"] == 128
     assert scores["validation"]["accuracy"] == 1
