@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import socket
@@ -21,6 +22,18 @@ os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{_hub_socket.getsockname()[1]}"
 os.environ.update(HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1", NO_PROXY="127.0.0.1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """Treat memory as the command does, which saves the tests a minute."""
+    from nuvit_hf.cli.main import keep_freed_memory
+
+    keep_freed_memory()
+    gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all that was imported
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,8 @@ def _axis_name(found: Attribution) -> str:
 
 def attribution_figure(found: Attribution, title: str) -> Figure:
     """Draw the input, its pixels' contributions, the polar map, and that map's radial profile."""
-    figure = Figure(figsize=(13, 3.7), layout="none")  # laying it out would take as long as all the rest
+    figure = Figure(figsize=(13, 3.7))
+    figure.set_layout_engine("none")  # laying it out would take as long as all the rest
     margins = {"left": 0.01, "right": 0.99, "bottom": 0.14, "top": 0.84, "wspace": 0.28}
     image, local, polar, profile = figure.subplots(1, 4, gridspec_kw=margins)
     show_image(image, found.image[None])

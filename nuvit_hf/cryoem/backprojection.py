@@ -56,7 +56,8 @@ class Backprojection:
 
             points = half_disc(self.box_size, ctf.device).T * (self.grid_size / self.box_size)
             inputs = (values.contiguous().numpy() for values in (spectra, ctf, rotations, points))
-            insert_slices(*inputs, self.grid_size, self.sums.view(-1, 2).numpy(), self.weights.numpy())
+            tables = self.sums.view(-1, 2).numpy(), self.weights.numpy()
+            insert_slices(*inputs, self.grid_size, *tables)  # type: ignore[call-arg, arg-type]  # numba's stubs
             return
         at_once = GPU_POINTS if not ctf.is_cpu else _CPU_POINTS if features is None else _CPU_POINTS_WITH_FEATURES
         for ring, stencil in Stencil.by_rings(rotations, self.box_size, self.grid_size, at_once):

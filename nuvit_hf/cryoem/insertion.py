@@ -1,5 +1,7 @@
 """`Stencil.spread` as one compiled loop, which a CPU runs four times as fast as it runs the tensor operations."""
 
+from typing import Any
+
 import numba
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +35,7 @@ def insert_slices(
                 x = min(x * sign, last_x)
                 y = min(max((across[n] * xy + down[n] * yy) * sign + middle, zero), last)
                 z = min(max((across[n] * xz + down[n] * yz) * sign + middle, zero), last)
-                cell = (np.int32(z) * grid_size + np.int32(y)) * width + np.int32(x)
+                cell: Any = (np.int32(z) * grid_size + np.int32(y)) * width + np.int32(x)
                 cells[n] = min(max(cell, 0), last_cell)  # nothing checks the rows, and a pose could be NaN
                 places[0, n], places[1, n], places[2, n] = x - np.floor(x), y - np.floor(y), z - np.floor(z)
                 places[3, n] = sign

@@ -81,7 +81,7 @@ def plan_gridding(
     kept = width // 2 + 1 if kind == "real" else width
     sign = np.where(x % width < kept, 1, -1)
     bins = sign * y % height * kept + sign * x % width
-    entries = (column, point, weights, len(used)) if kind == "adjoint" else (point, column, weights, len(wedge))
+    targets, sources, count = (column, point, len(used)) if kind == "adjoint" else (point, column, len(wedge))
     tapers = [axis.taper(np.arange(axis.size, dtype=np.float64) - axis.size // 2) for axis in kernels]
     return Plan(
         scale=torch.tensor(1 / np.outer(*tapers), dtype=torch.float32, device=device),
@@ -89,7 +89,7 @@ def plan_gridding(
         corner=(height // 2 - image_size[0] // 2, width // 2 - image_size[1] // 2),
         bins=torch.tensor(bins, device=device),
         conjugated=torch.tensor(np.flatnonzero(sign < 0), device=device),
-        weights=sparse_sum(*entries, device),
+        weights=sparse_sum(targets, sources, weights, count, device),
         places=torch.tensor(places, device=device),
         copies=len(mirrors),
         sums=tuple(

@@ -134,7 +134,7 @@ def test_a_recipe_that_chooses_for_itself_gets_no_trials(tmp_path, given):
 def test_detail_that_the_default_size_loses_gets_a_larger_one(tmp_path, short_runs, monkeypatch):
     monkeypatch.setattr(trials, "_FEWEST_STEPS", 5)
     rng, (y, x) = np.random.default_rng(0), np.indices((128, 128))
-    for number in range(80):
+    for number in range(56):
         waves = np.cos(2 * np.pi * 0.42 * (x if number % 2 else y) + rng.uniform(0, 7))
         (folder := tmp_path / "data" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         np.save(folder / f"{number}.npy", waves / 2 + rng.normal(size=waves.shape))

@@ -18,25 +18,17 @@ def with_stand_in():
 
 
 @pytest.mark.parametrize("name", device_checks.CHECKS)
-def test_the_stand_in_agrees_with_the_cpu(with_stand_in, name, tmp_path):
-    differences = with_stand_in(device_checks.CHECKS[name], "standin", tmp_path)
+def test_the_stand_in_agrees_with_the_cpu_and_no_training_step_copies_to_the_host(with_stand_in, name, tmp_path):
+    differences, steps, in_the_whole_run = with_stand_in(device_checks.check_on_the_stand_in, name, tmp_path)
     assert max(differences.values()) < 2e-3, differences
+    assert len(steps) >= 2 * name.startswith(("classifier", "reconstruction"))
+    assert in_the_whole_run > 0 and not any(steps), steps
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_cuda_agrees_with_the_cpu(tmp_path_factory):
     for name, check in device_checks.CHECKS.items():
         assert max(check("cuda", tmp_path_factory.mktemp("cuda")).values()) < device_checks.GPU_TOLERANCE, name
-
-
-@pytest.mark.parametrize(
-    ("run", "name"),
-    [(device_checks.train_classifier, name) for name in device_checks.CLASSIFIERS]
-    + [(device_checks.run_reconstruction, name) for name in device_checks.RECONSTRUCTIONS],
-)
-def test_an_ordinary_training_step_copies_nothing_to_the_host(with_stand_in, run, name, tmp_path):
-    steps, in_the_whole_run = with_stand_in(device_checks.waits_in_training, tmp_path, run, name)
-    assert len(steps) >= 2 and in_the_whole_run > 0 and not any(steps), steps
 
 
 @pytest.mark.parametrize(

@@ -158,20 +158,21 @@ def transforms(device, folder):
     return _beside_the_cpu(compute, device, folder)
 
 
-def waits_in_training(folder, run, name):
-    """Train on the stand-in, and list for each step after the first what made it wait, up to the next step."""
+def check_on_the_stand_in(name, folder):
+    """Return a check's differences, what made each training step after the first wait, and the number of all waits."""
     from stand_in import waits
 
-    step, starts = Trainer.training_step, []
+    step, starts, before = Trainer.training_step, [], len(waits)
 
     def noted(trainer, *arguments):
-        starts.append(len(waits))
+        if trainer.args.device.type == "standin":
+            starts.append(len(waits))
         return step(trainer, *arguments)
 
     never = mock.patch.multiple(loop, _LOGS_PER_CHECKPOINT=1, _CHECKPOINTS_PER_RUN=1)  # only the last step is logged
     with never, mock.patch.object(Trainer, "training_step", noted):
-        run(name, "standin", folder, folder / "run")
-    return [waits[start:end] for start, end in pairwise(starts[1:])], len(waits)
+        differences = CHECKS[name]("standin", folder)
+    return differences, [waits[start:end] for start, end in pairwise(starts[1:])], len(waits) - before
 
 
 CHECKS = {

@@ -58,6 +58,9 @@ cases:
   - {data: [mixture_0.01], encoders: [mlp, cartesian_vit, resnet, paper, spokes]}
   - {data: [mixture], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
   - {data: [mixture], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
+repeated:
+  linker: [mlp, paper]
+  mixture_0.01: [mlp, paper]
 claims:
   - {text: NUViT beats the MLP and the Cartesian ViT on a mixture, data: [mixture], first: paper, others: &rivals [mlp, cartesian_vit]}
   - {text: And on a hinge, data: [hinge], first: paper, others: *rivals}

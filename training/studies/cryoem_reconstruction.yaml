@@ -57,6 +57,8 @@ cases:
     recipe:
       model: {num_volumes: 32, latent_size: 20}
       maps: {num_changes: 32}
+repeated:
+  hinge_1: [mlp, paper]
 claims:
   - {text: NUViT beats the MLP and the Cartesian ViT on a hinge's unseen particles at SNR 1, data: [hinge_1], first: paper, others: &rivals [mlp, cartesian_vit]}
   - {text: And at SNR 0.1, data: [hinge], first: paper, others: *rivals}
