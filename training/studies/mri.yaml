@@ -49,6 +49,8 @@ data:
 cases:
   - data: [fold_5, fold_1, fold_2, fold_3, fold_4, kspace_8x]
     encoders: [mlp, cartesian_vit, pixel_vit, resnet, paper, spokes, packets]
+repeated:
+  kspace_8x: [mlp, paper]
 averages:
   Five folds: &folds [fold_1, fold_2, fold_3, fold_4, fold_5]
 claims:
