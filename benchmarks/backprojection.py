@@ -49,7 +49,7 @@ def scores(path: Path, truth: Path, is_dimmed: bool) -> dict[str, float]:
     found, true, mask = (
         torch.from_numpy(read_map(file).density) for file in (path, truth / "volume_001.mrc", truth / "mask.mrc")
     )
-    maps = {"": found, "dimmed_": found if is_dimmed else found * taper(len(found), len(found))}
+    maps = {"": found, "dimmed_": found if is_dimmed else found * taper(len(found), len(found), found.device)}
     return {
         f"{dimmed}{masked}fsc_auc": float(fsc_auc(fsc(density * weights, true * weights)))
         for dimmed, density in maps.items()

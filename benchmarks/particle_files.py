@@ -17,7 +17,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import mrcfile
 import numpy as np
 
 HERE = Path(__file__).parent
@@ -77,6 +76,8 @@ def write_cs(path: Path, count: int) -> None:
 
 
 def write_stack(path: Path, count: int) -> None:
+    import mrcfile  # which the peer lacks
+
     noise = np.random.default_rng(0).standard_normal((STREAM_BATCH, STREAM_BOX, STREAM_BOX), dtype=np.float32)
     with mrcfile.new_mmap(path, (count, STREAM_BOX, STREAM_BOX), mrc_mode=2) as mrc:
         offset = mrc.header.nbytes
