@@ -7,7 +7,6 @@ All data are simulated. The rows go to gpu_check_CARD.csv after each part, so a 
 
 import argparse
 import copy
-import re
 import sys
 import time
 import traceback
@@ -20,12 +19,12 @@ import mrcfile
 import numpy as np
 import torch
 import torchkbnufft
-from measuring import RESULTS, median_seconds, write_results
+from measuring import RESULTS, card_name, median_seconds, write_results
 from scipy.ndimage import gaussian_filter
 from training_step import make_steps
 
 from nuvit_hf import NUFFT, NUViTConfig, NUViTForImageClassification, polar_grid, workflows
-from nuvit_hf.train.hardware import choose_device, describe_hardware
+from nuvit_hf.train.hardware import choose_device
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 from device_checks import CHECKS, GPU_TOLERANCE  # noqa: E402
@@ -47,6 +46,7 @@ def precision(device: torch.device, folder: Path, is_small: bool) -> Iterator[Ro
         config = NUViTConfig(token_kind=kind, image_size=32, hidden_size=96, num_hidden_layers=2, num_labels=10)
         model, images = NUViTForImageClassification(config).eval(), torch.randn(8, 1, 32, 32)
         there = copy.deepcopy(model).to(device)
+        torch.compiler.reset()  # or the sizes in which the models differ would be taken to vary
         with torch.no_grad():
             expected = model(images).logits
             with torch.autocast(device.type, torch.bfloat16):
@@ -117,7 +117,6 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=RESULTS)
     options = parser.parse_args()
     chosen, rows = choose_device(options.device), []
-    card = re.sub(r"\W+", "_", describe_hardware(chosen).lower()).strip("_")
     for part in options.only:
         torch.manual_seed(0)
         if chosen.type == "cuda":
@@ -129,5 +128,5 @@ if __name__ == "__main__":
             except Exception as error:
                 traceback.print_exc()
                 rows.append({"part": part, "measured": repr(error)[:200], "value": None, "unit": "", "passed": False})
-        write_results(f"gpu_check_{card}", rows, update=True, device=chosen, folder=options.out)
+        write_results(f"gpu_check_{card_name(chosen)}", rows, update=True, device=chosen, folder=options.out)
     sys.exit(any(row["passed"] is False for row in rows))

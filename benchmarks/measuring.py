@@ -1,6 +1,7 @@
 """What the benchmarks share: taking turns at the clock, measuring a command, and writing a results file."""
 
 import csv
+import re
 import statistics
 import subprocess
 import sys
@@ -39,6 +40,11 @@ def run_measured(command: Sequence[object]) -> dict[str, float]:
     output = subprocess.check_output([sys.executable, "-c", _LAUNCHER, *map(str, command)])
     cpu_seconds, peak_kib = map(float, output.split()[-2:])
     return {"seconds": time.perf_counter() - start, "cpu_seconds": cpu_seconds, "peak_gb": peak_kib * 1024 / 1e9}
+
+
+def card_name(device: Device) -> str:
+    """Name a GPU as part of a file's name."""
+    return re.sub(r"\W+", "_", describe_hardware(device).lower()).strip("_")
 
 
 def write_results(

@@ -58,6 +58,7 @@ cases:
   - {data: [mixture_0.01], encoders: [mlp, cartesian_vit, resnet, paper, spokes]}
   - {data: [mixture], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
   - {data: [mixture], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
+  - {data: [hinge], encoders: [paper, mlp, cartesian_vit, resnet, spokes], variant: 6 minutes, seconds: 360, recipe: {training: {precision: bfloat16}}}
 repeated:
   linker: [mlp, paper]
   mixture_0.01: [mlp, paper]

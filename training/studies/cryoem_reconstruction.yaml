@@ -54,9 +54,11 @@ cases:
   - data: [mixture]
     encoders: *all
     variant: wide decoder
-    recipe:
+    recipe: &wide
       model: {num_volumes: 32, latent_size: 20}
       maps: {num_changes: 32}
+  - {data: [hinge, linker], encoders: &long [paper, mlp, cartesian_vit, resnet, spokes], variant: 5 minutes, seconds: 300}
+  - {data: [mixture], encoders: *long, variant: wide decoder and 5 minutes, seconds: 300, recipe: *wide}
 repeated:
   hinge_1: [mlp, paper]
 claims:

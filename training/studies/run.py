@@ -31,7 +31,8 @@ from nuvit_hf.cli.main import keep_freed_memory
 from nuvit_hf.io import InputError
 from nuvit_hf.train.hardware import describe_hardware
 
-TIMING_GAP = 1.5  # seconds by which two timings must differ, so that a training's fixed cost can be told from its steps
+# Two timings must differ by this share of a run, so that a training's fixed cost can be told from its steps.
+TIMING_GAP = 1 / 25
 RATE_STEP, MOST_RATES = 3, 5
 _FIRST_TIMED_STEPS = 10  # fewer would skip some validations and saves, which are most of that fixed cost
 _PRELOADED = [
@@ -70,6 +71,7 @@ class Runner:
     sources: Path
     work: Path
     results: Path
+    hardware: str
     execute: Callable[..., Row] = in_new_process
 
     @property
@@ -86,11 +88,12 @@ class Runner:
                         "Restore them, or remove such rows and that study's folder in runs/studies."
                     )
 
-    def require_one_machine(self, hardware: str) -> None:
-        """Refuse to add to another machine's rows, whose seconds bought another amount of training."""
-        if others := {row.get("hardware", hardware) for row in read_rows(self.search)} - {hardware}:
+    def _require_one_machine(self, variant: str) -> None:
+        """Refuse to add to a variant of another machine, whose seconds bought another amount of training."""
+        rows = [row for row in read_rows(self.search) if row["variant"] == variant]
+        if others := {row.get("hardware", self.hardware) for row in rows} - {self.hardware}:
             raise InputError(
-                f"{self.results.name} was begun on {min(others)}, and this is {hardware}. To start again, remove "
+                f"{self.results.name} was begun on {min(others)}, and this is {self.hardware}. To start again, remove "
                 f"{self.results}, {self.search} and that study's folder in runs/studies."
             )
 
@@ -153,11 +156,11 @@ class Runner:
 
     def _examples(self, run: Run, share: float, stages: tuple[str, ...]) -> int:
         """Return this share of the examples that fill the run's seconds, by a line through the short runs' times."""
-        seconds = self.study.seconds_of(run)
-        schedule = self.study.settings(run)["training"]
-        batch = schedule["batch_size"]
-        while len(rows := self._short_runs(run, "timing")) < 2 or np.ptp(list(map(_step_seconds, rows))) < TIMING_GAP:
-            growth = round(np.clip(5 * TIMING_GAP / max(_step_seconds(rows[-1]), 0.1), 2, 30)) if rows else 0
+        self._require_one_machine(run.case.variant)
+        seconds, schedule = self.study.seconds_of(run), self.study.settings(run)["training"]
+        batch, gap = schedule["batch_size"], TIMING_GAP * seconds
+        while len(rows := self._short_runs(run, "timing")) < 2 or np.ptp(list(map(_step_seconds, rows))) < gap:
+            growth = round(np.clip(2 * gap / max(_step_seconds(rows[-1]), 0.1), 2, 30)) if rows else 0
             examples = growth * int(rows[-1]["examples_seen"]) if rows else _FIRST_TIMED_STEPS * batch
             self._train(run, "timing", schedule["learning_rate"], examples)
         rows = [row for row in self._short_runs(run, *stages) if "core_seconds" in row]  # unless it diverged
@@ -214,9 +217,7 @@ def main() -> None:
             parser.error(f"{options.name} has no {column} {min(unknown)}. See {HERE / options.name}.yaml.")
         runs = [run for run in runs if wanted is None or _names(run)[column] in wanted]
     try:
-        runner = Runner(study, options.sources, work, RESULTS / f"{options.name}.csv")
-        runner.require_one_machine(describe_hardware())
-        runner.finish_all(runs)
+        Runner(study, options.sources, work, RESULTS / f"{options.name}.csv", describe_hardware()).finish_all(runs)
     except InputError as error:
         parser.exit(1, f"Error: {error}\n")
 
