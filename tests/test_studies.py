@@ -46,7 +46,7 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
             return made_up(*arguments)
 
         for run in runs:
-            Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", execute).finish(run)
+            Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", "one CPU", execute).finish(run)
 
     with pytest.raises(KeyboardInterrupt):
         attempt(last=12)
@@ -61,10 +61,9 @@ def test_encoders_get_equal_time_and_their_best_rates_and_a_study_resumes(tmp_pa
         0.00033,
         0.003,
     ]
-    runner = Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv")
-    runner.require_one_machine("one CPU")
+    elsewhere = Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", "a faster CPU", made_up)
     with pytest.raises(InputError, match="begun on one CPU"):
-        runner.require_one_machine("a faster CPU")
+        elsewhere.finish(runs[0]._replace(seed=1))
     study.encoders["mlp"].recipe["model"]["hidden_size"] = 8
     with pytest.raises(InputError, match="other settings"):
         attempt(last=None)
@@ -79,7 +78,7 @@ def test_two_workers_share_a_study_and_make_each_run_once(tmp_path):
         calls.append(None)
         return made_up(*arguments)
 
-    runner = Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", execute)
+    runner = Runner(study, tmp_path, tmp_path / "work", tmp_path / "cifar.csv", "one CPU", execute)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(runner.finish_all, [runs, runs]))
     rows, search = read_rows(runner.results), read_rows(runner.search)
@@ -119,7 +118,7 @@ def test_a_claim_is_judged_against_its_strongest_rival(ours, theirs, options, ex
 @pytest.mark.parametrize("name", NAMES)
 def test_every_row_and_claim_belongs_to_planned_runs(name):
     study = Study.named(name)
-    Runner(study, RESULTS, RESULTS, RESULTS / f"{name}.csv")  # refuses rows of other settings
+    Runner(study, RESULTS, RESULTS, RESULTS / f"{name}.csv", "any CPU")  # refuses rows of other settings
     planned = {(run.data, run_name(run.encoder, run.case.variant)) for run in study.runs()}
     assert {(data, x) for claim in study.claims for data in claim.data for x in (claim.first, *claim.others)} <= planned
     assert {(data, x) for data, names in study.repeated.items() for x in names} <= planned
@@ -127,7 +126,7 @@ def test_every_row_and_claim_belongs_to_planned_runs(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_row_has_the_rate_that_its_recorded_trials_choose(name, tmp_path):
-    runner = Runner(Study.named(name), tmp_path, tmp_path, RESULTS / f"{name}.csv", execute=None)
+    runner = Runner(Study.named(name), tmp_path, tmp_path, RESULTS / f"{name}.csv", "any CPU", execute=None)
     used = {(row["encoder"], row["learning_rate"]) for row in read_rows(runner.results) if "learning_rate" in row}
     assert used == {(encoder, runner._best_rate(runner.study.first_run(encoder))) for encoder, _ in used}
 

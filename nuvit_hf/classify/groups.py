@@ -1,6 +1,7 @@
 """Which of a table's rows belong together, beyond what a column of subjects says."""
 
 import logging
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ _WEAK_AGREEMENT, _FEWEST_FOR_WEAK = 0.5, 10  # enough to group by, though not to
 _LUCK, _LUCK_TO_REFUSE = 0.1, 1e-3  # the highest chance of a coincidence at which to group, and to stop a run
 _MOST_OF_A_CLASS, _RESTATED_SHARE = 0.8, 0.2
 _VALUES_PER_CLASS = 3  # with fewer, a column is more likely one of scanners or sites than of patients
+_MOST_RUNS = 1.2  # of neighbouring rows for each value, on average, in a table that lists one individual at a time
+_INDIVIDUAL = re.compile("(animal|case|donor|individual|mouse|pt|rat|sample|specimen|subj)(id|no|number)?|p?id")
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +93,26 @@ def _join_columns(
     return groups, used
 
 
+def _numbered_in_each_class(cells: pd.DataFrame, labels: Codes, splits: Codes) -> tuple[NDArray[Any], list[str]] | None:
+    """Return the groups of a column that starts again in each class, as `animal` 1 to 15 does, and its name.
+
+    Such numbers say nothing of the label. They differ from a visit's or a slice's by the column's name, or in that
+    equal ones stand together. They may start again in each of the data's own `splits` too.
+    """
+    strata, found = pd.factorize(splits * (labels.max() + 1) + labels)[0], {}
+    order, fewest = np.argsort(strata, kind="stable"), max(_FEWEST_FOR_WEAK, _VALUES_PER_CLASS * (strata.max() + 1) + 1)
+    for name in (x for x in sorted(cells.columns) if not is_named_as_label(x)):
+        codes = pd.factorize(_codes(cells[name]) * (strata.max() + 1) + strata)[0]
+        count, runs = codes.max() + 1, 1 + np.count_nonzero(np.diff(codes[order]))
+        is_named = _INDIVIDUAL.fullmatch(re.sub("[^a-z]", "", name.lower()))
+        if fewest <= count <= len(codes) * 2 / 3 and (is_named or runs <= _MOST_RUNS * count):
+            found[f"{name} within each class"] = codes
+    if not found:
+        return None
+    coarsest = min(found, key=lambda x: found[x].max())
+    return found[coarsest].astype(str), [coarsest]
+
+
 def with_found_groups(splits: Splits, tables: dict[str, pd.DataFrame]) -> Splits:
     """Add the groups that the splits' other columns show, and keep whole the folds that hold whole groups.
 
@@ -108,6 +131,9 @@ def with_found_groups(splits: Splits, tables: dict[str, pd.DataFrame]) -> Splits
     named = [x.groups for x in parts if x.groups is not None]
     groups = np.concatenate(named).astype(str) if len(named) == len(parts) and not is_by_fold else None
     groups, used = _join_columns(groups, cells, labels, split_of_rows, folds)
+    is_ungrouped = not fold and (groups is None or len(np.unique(groups)) == len(groups))
+    if is_ungrouped and (numbered := _numbered_in_each_class(cells, labels, pd.factorize(split_of_rows)[0])):
+        groups, used = numbered
     if groups is None or (is_by_fold and not _spans(groups, folds) and not _spans(groups, split_of_rows)):
         return splits
     grouped_by = (*(() if is_by_fold else grouped_by), *used)

@@ -14,6 +14,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from nuvit_hf.classify.columns import ColumnChoice
+from nuvit_hf.classify.file_sources import FileSource
 from nuvit_hf.classify.file_tables import read_file_table, table_entries
 from nuvit_hf.classify.folders import (
     KINDS_OF_ITEM,
@@ -24,7 +25,7 @@ from nuvit_hf.classify.folders import (
     subfolders,
 )
 from nuvit_hf.classify.patterns import PatternFiles, PatternTable, file_source, with_stacks_as_groups
-from nuvit_hf.classify.sources import FileSource, ImageSource
+from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.classify.targets import with_task
 from nuvit_hf.cryoem.source import ParticleSource
 from nuvit_hf.io import read_particles

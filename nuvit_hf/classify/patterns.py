@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nuvit_hf.classify.sources import FileSource, ImageSource
+from nuvit_hf.classify.file_sources import FileSource
+from nuvit_hf.classify.sources import ImageSource
 from nuvit_hf.io.diffraction import AUTOMATIC, NO_MASK, FrameReader, PatternOptions, parse_centre
 from nuvit_hf.io.diffraction.nexus import NEXUS_SUFFIXES
 from nuvit_hf.io.errors import InputError

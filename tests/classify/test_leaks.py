@@ -69,6 +69,20 @@ def test_columns_that_restate_the_label_or_ignore_it_group_nothing(split):
     assert split(**others, luck=np.where(ROWS == 1, 0, ROWS))[0] == ()
 
 
+def test_numbers_that_start_again_in_each_class_group_the_rows_but_those_of_slices_do_not(split):
+    grouped_by, held = split(Tier=PATIENTS // 2, visit=ROWS % 4)
+    assert grouped_by == ("Tier within each class",) and is_whole(PATIENTS, held) and set(LABELS[held]) == {0, 1}
+    shuffled = np.random.default_rng(0).permutation(PATIENTS)
+    grouped_by, held = split(shuffled % 2, **{"Mouse ID": shuffled // 2})
+    assert grouped_by == ("Mouse ID within each class",) and is_whole(shuffled, held)
+    assert split(ROWS // 60, slice=ROWS % 15)[0] == ()
+
+
+def test_numbers_may_start_again_in_each_split_too(split):
+    grouped_by, held = split(is_test=PATIENTS >= 20, animal=PATIENTS % 20 // 2)
+    assert grouped_by == ("animal within each class",) and is_whole(PATIENTS, held)
+
+
 def test_a_patient_may_change_class_or_lack_a_name(split):
     grouped_by, held = split(np.where(ROWS == 0, 1, LABELS), subj=np.where(ROWS > 115, np.nan, PATIENTS))
     assert grouped_by == ("subj",) and is_whole(np.where(ROWS > 115, ROWS, PATIENTS), held)

@@ -16,8 +16,8 @@ from transformers import pipeline
 
 from nuvit_hf import NUViTImageProcessor
 from nuvit_hf.classify import kept_items
+from nuvit_hf.classify.file_sources import FileSource
 from nuvit_hf.classify.hub import TableImages
-from nuvit_hf.classify.sources import FileSource
 from nuvit_hf.io import InputError, items
 from nuvit_hf.io.items import Entry
 from nuvit_hf.simulate.mri import Acquisition
