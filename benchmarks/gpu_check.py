@@ -18,12 +18,12 @@ from tempfile import TemporaryDirectory
 import mrcfile
 import numpy as np
 import torch
-import torchkbnufft
 from measuring import RESULTS, card_name, median_seconds, write_results
 from scipy.ndimage import gaussian_filter
 from training_step import make_steps
 
 from nuvit_hf import NUFFT, NUViTConfig, NUViTForImageClassification, polar_grid, workflows
+from nuvit_hf.models.nufft import load_torchkbnufft
 from nuvit_hf.train.hardware import choose_device
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
@@ -62,10 +62,13 @@ def nufft(device: torch.device, folder: Path, is_small: bool) -> Iterator[Row]:
     """From n × n images to an n × n polar grid, beside torchkbnufft."""
     for size, batch in [(32, 8)] if is_small else [(32, 256), (128, 256), (256, 64)]:
         points, images = polar_grid(size, size), torch.randn(batch, size, size, device=device)
-        ours, theirs = NUFFT(points, (size, size)), torchkbnufft.KbNufft((size, size)).to(device)
-        as_complex, omega = images[:, None].to(torch.complex64), points.reshape(-1, 2).T.contiguous().to(device)
-        jobs = {"nuvit": partial(ours, images), "torchkbnufft": partial(theirs, as_complex, omega)}
+        ours, matrices = (NUFFT(points, (size, size), backend) for backend in ("auto", "torchkbnufft"))
+        as_complex, omega = images.to(torch.complex64), points.reshape(-1, 2).T.contiguous().to(device)
+        jobs = {"nuvit": partial(ours, images), "torchkbnufft's matrices": partial(matrices, as_complex)}
         found, expected = (job().flatten() for job in jobs.values())
+        if device.type != "cpu":  # where its tables need TorchScript
+            tables = load_torchkbnufft().KbNufft((size, size)).to(device)
+            jobs["torchkbnufft's tables"] = partial(tables, as_complex[:, None], omega)
         difference = float((found - expected).norm() / expected.norm())
         yield f"size {size}: beside torchkbnufft", difference, "relative difference", difference < 0.01
         yield from _side_by_side(f"size {size}, batch {batch}", jobs, device)

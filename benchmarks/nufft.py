@@ -5,7 +5,6 @@ import time
 import finufft
 import numpy as np
 import torch
-import torchkbnufft
 from measuring import median_seconds, write_results
 
 from nuvit_hf import NUFFT, polar_grid
@@ -25,10 +24,7 @@ def compare(size: int, batch: int, kind: str) -> list[dict[str, object]]:
     inputs = torch.randn(batch, size, size, dtype=torch.float32 if kind == "real" else torch.complex64)
     # The peers take only complex input. The conversion and all planning are left off their clocks.
     theirs, omega = inputs.to(torch.complex64).flatten(1 if is_adjoint else 2), points.reshape(-1, 2).T.contiguous()
-    ours, tables = (
-        NUFFT(points, (size, size)),
-        (torchkbnufft.KbNufftAdjoint if is_adjoint else torchkbnufft.KbNufft)((size, size)),
-    )
+    ours, papers = (NUFFT(points, (size, size), backend) for backend in ("auto", "torchkbnufft"))
     tolerance, sign = 1e-5 if size <= 128 else 1e-4, 1 if is_adjoint else -1  # FINUFFT refuses less for large images
     plan = finufft.Plan(
         1 if is_adjoint else 2, (size, size), batch, tolerance, sign, "complex64", nthreads=torch.get_num_threads()
@@ -37,7 +33,7 @@ def compare(size: int, batch: int, kind: str) -> list[dict[str, object]]:
     jobs = {
         "nuvit": lambda: ours.adjoint(inputs) if is_adjoint else ours(inputs),
         "finufft": lambda: plan.execute(theirs.numpy()),
-        "torchkbnufft": lambda: tables(theirs[:, None], omega),
+        "torchkbnufft": lambda: papers.adjoint(inputs) if is_adjoint else papers(theirs),
     }
     checked = np.random.default_rng(0).choice(size**2, min(CHECKED_POINTS, size**2), replace=False)
     pixels, frequencies = np.indices((size, size)).reshape(2, -1).T - size // 2, omega.T.double().numpy()

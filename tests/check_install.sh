@@ -3,12 +3,12 @@
 #
 #   tests/check_install.sh wheel|git FOLDER [REQUIREMENT ...]
 #
-# Requirements, such as torch==2.11.0, pin versions. FOLDER must be new, and is kept.
+# Requirements, such as torch==2.14.1, pin versions. FOLDER must be new, and is kept.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd) route=$1
 mkdir "$2" && cd "$2" && shift 2
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE
-python3 -m venv env
+"python$(cat "$root/.python-version")" -m venv env
 package="git+file://$root"
 if [ "$route" = wheel ]; then
     env/bin/pip wheel --quiet --no-deps "$package"

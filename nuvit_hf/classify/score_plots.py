@@ -35,7 +35,9 @@ def confusion_figure(truth: NDArray[np.int64], answers: NDArray[np.int64], class
         for row, column in zip(*np.nonzero(counts), strict=True):
             colour = "white" if shares[row, column] > 0.5 else "black"
             size = min(9, 130 / side)
-            axes.text(column, row, f"{counts[row, column]:.0f}", ha="center", va="center", color=colour, size=size)
+            axes.text(
+                int(column), int(row), f"{counts[row, column]:.0f}", ha="center", va="center", color=colour, size=size
+            )
     return figure
 
 

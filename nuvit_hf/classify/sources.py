@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
     from nuvit_hf.models.modeling_nuvit import NUViTModel
 
-T = TypeVar("T")
 ACCELERATION = "acceleration"  # a batch of MRI data has this beside the model's inputs, with a value for each example
 _CHUNK_VALUES = 2**22
 _CHECKED_FOR_DEPTH = 64
@@ -97,7 +96,7 @@ class ImageSource(ABC):
         """Return how bare complex arrays are read; see `decide_for_set`."""
         return {}
 
-    def _apply(self, function: Callable[[Any], T], rows: Rows, reading: Reading, keep: bool | None) -> Iterator[T]:
+    def _apply[T](self, function: Callable[[Any], T], rows: Rows, reading: Reading, keep: bool | None) -> Iterator[T]:
         """Apply a function to each item, adding the item's name to its complaints. `keep` is for `KeptItems.fetch`."""
         items = self._kept.fetch(rows, lambda missing: self._open(missing, reading), keep)
         for row, (name, found) in zip(rows, items, strict=True):
@@ -110,7 +109,7 @@ class ImageSource(ABC):
     def _finish(self, row: int, found: Any, reading: Reading) -> Any:
         return found
 
-    def map_items(self, function: Callable[[Any], T], rows: Rows, complex_images: bool) -> Iterator[T]:
+    def map_items[T](self, function: Callable[[Any], T], rows: Rows, complex_images: bool) -> Iterator[T]:
         """Apply a function to each item, as a new model that does or does not take complex images would read it."""
         return self._apply(function, rows, self._reading(complex_images), None)
 

@@ -63,10 +63,17 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
+def _skip_last_collection() -> None:
+    """Save the second that it takes. Triton would then list its objects as leaks, so standard error ends here."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def main() -> None:
     """Run a command. Results go to standard output; progress and errors go to standard error."""
-    gc.set_threshold(100_000)  # at the default, 700, collecting takes a fifth of the time of the imports
-    atexit.register(gc.freeze)  # and a last collection takes a second
+    gc.set_threshold(100_000)  # at the default, collecting takes a fifth of the time of the imports
+    atexit.register(_skip_last_collection)
     keep_freed_memory()
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS", "PYTORCH_ENABLE_MPS_FALLBACK"):
         os.environ.setdefault(name, "1")

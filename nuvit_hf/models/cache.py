@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 import torch
 
-Arguments = TypeVarTuple("Arguments")
-T = TypeVar("T")
 
-
-def cached_tables(build: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
+def cached_tables[*Arguments, T](build: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
     """Cache a function of hashable, positional arguments that returns tensors, which compilers take as constants."""
     cached: Any = lru_cache(maxsize=32)(build)
 

@@ -22,8 +22,7 @@ _FULL_RING = 0.9  # the share of a ring's cells that a trajectory must visit for
 def density_weights(points: NDArray[np.float64], shape: tuple[int, int]) -> NDArray[np.float32]:
     """Return the `(P,)` weights that even out the density of `(P, 2)` points in radians per pixel.
 
-    This is the iteration of Pipe and Menon (1999), with torchkbnufft's kernel. That library's own threads hang in a
-    forked `DataLoader` worker.
+    This is the iteration of Pipe and Menon (1999), with torchkbnufft's kernel.
     """
     bins, kernel = np.zeros((len(points), 1), np.int64), np.ones((len(points), 1))
     for frequency, size in zip(points.T, shape, strict=True):
@@ -110,7 +109,7 @@ class Sampling(NamedTuple):
             squares = np.where((low <= places) & (places <= high), (places / (max(-low, high) + 0.5)) ** 2, 2)
             inside = inside + np.expand_dims(squares, 1 - axis)
         region = inside <= (1 if self._is_scattered else 2 - 1e-9)
-        return round(float(region.sum() / max(self.cells[region].sum(), 1)), 2)
+        return round(float(region.sum()) / max(float(self.cells[region].sum()), 1), 2)
 
     @property
     def _is_scattered(self) -> bool:

@@ -17,11 +17,15 @@ _CPU_CHUNK_BINS = 2**19  # more would leave the cache
 
 
 def load_torchkbnufft() -> Any:
-    """Import the library on first use: that takes a second, and a checkpoint's own code runs without it."""
+    """Import the library on first use, so that a checkpoint's own code runs without it."""
+    from unittest.mock import patch
+
     try:
-        import torchkbnufft
+        # It decorates its functions with torch.jit.script, which torch no longer has. They run as plain Python.
+        with patch.object(torch.jit, "script", lambda function: function, create=True):
+            import torchkbnufft
     except ImportError as error:
-        raise ImportError("That NUFFT backend, and non-Cartesian k-space, need: pip install torchkbnufft") from error
+        raise ImportError("That NUFFT backend needs: pip install torchkbnufft") from error
     return torchkbnufft
 
 
@@ -104,7 +108,7 @@ def traceable_transform(images: torch.Tensor, plan: Plan) -> torch.Tensor:
 
 def _plan_torchkbnufft(points: NDArray[np.float64], image_size: tuple[int, int], device: torch.device) -> tuple:
     """Return its two operators and their arguments. Its sparse matrices are more accurate than its default tables,
-    whose threads hang after a fork."""
+    which on a CPU need TorchScript's threads."""
     library, omega = load_torchkbnufft(), torch.tensor(points.T.copy(), dtype=torch.float32, device=device)
     with torch.sparse.check_sparse_tensor_invariants(False):
         matrices = library.calc_tensor_spmatrix(omega, image_size)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,8 +9,6 @@ import torch
 from .cache import cached_tables
 from .particle_batch import ParticleBatch, disc_shells, half_disc
 from .particle_data import SAME_SPAN
-
-Value = TypeVar("Value", float, torch.Tensor)
 
 SAME_LEVEL = 1.15  # images within this factor of a model's training data are not rescaled
 SURE_SIGN = 4.0  # standard errors
@@ -116,7 +113,7 @@ def sign_score(values: torch.Tensor, box_size: int) -> float:
     return float(matches.mean() / matches.std().clamp(min=1e-30) * math.sqrt(len(matches))) if len(matches) > 1 else 0.0
 
 
-def electron_wavelength(voltage: Value) -> Value:
+def electron_wavelength[Value: (float, torch.Tensor)](voltage: Value) -> Value:
     """Return λ in Å for a voltage in kV."""
     volts = 1e3 * voltage
     return 12.2639 / (volts + 0.97845e-6 * volts**2) ** 0.5

@@ -1,6 +1,6 @@
 """Pictures and arrays as users hold them, brought to one layout and one scale."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ _PHOTOMETRIC, _MIN_IS_WHITE = 262, 0
 _MOST_SATURATED = 0.02  # of an 8-bit slice; windowing leaves about 1%
 _MOST_BLACK = 0.2
 _USE_OUR_PIPELINE = "transformers' own image loader {}: import nuvit_hf, and give the pipeline a file's path."
-
-Pixels = TypeVar("Pixels", NDArray[Any], torch.Tensor)
 
 
 class UnknownBitDepthError(ValueError):
@@ -59,7 +57,7 @@ def inverted(values: NDArray[Any], bits: int | None = None) -> NDArray[Any]:
     return 1 - values if values.dtype.kind == "f" else ~values
 
 
-def flattened(pixels: Pixels) -> Pixels:
+def flattened[Pixels: (NDArray[Any], torch.Tensor)](pixels: Pixels) -> Pixels:
     """Lay `(H, W, C + 1)` pixels that end with an alpha channel on white, or on black if only white would show."""
     if isinstance(pixels, torch.Tensor):
         on_host = pixels.detach().cpu()
@@ -101,7 +99,7 @@ def refuse_clipped(image: Any, may_be_black: bool = True) -> None:
         )
 
 
-def stored_type(pixels: Pixels) -> np.dtype:
+def stored_type(pixels: NDArray[Any] | torch.Tensor) -> np.dtype:
     """Return the NumPy type of an array, or of a tensor on any device."""
     if not isinstance(pixels, torch.Tensor):
         return pixels.dtype
@@ -144,7 +142,7 @@ def gray_counts(image: Any) -> NDArray[Any]:
     return channels[0] if (channels[1:] == channels[0]).all() else channels.mean(0)
 
 
-def is_8_bit(pixels: Pixels) -> bool:
+def is_8_bit(pixels: NDArray[Any] | torch.Tensor) -> bool:
     """Tell whether an image is an ordinary picture rather than a measurement with a range of its own."""
     return stored_type(pixels) in (np.uint8, np.bool_)
 
@@ -177,7 +175,7 @@ def with_significant_bits(item: Any, bits: int) -> Any:
     return values.float() / top if isinstance(values, torch.Tensor) else values.astype(np.float32) / top
 
 
-def _stated_top(pixels: Pixels, bits: int) -> float:
+def _stated_top(pixels: NDArray[Any] | torch.Tensor, bits: int) -> float:
     values = pixels.long() if isinstance(pixels, torch.Tensor) else pixels
     if values.min() < 0 or int(values.max()) >= 2**bits:
         raise ValueError(
@@ -187,7 +185,7 @@ def _stated_top(pixels: Pixels, bits: int) -> float:
     return 2.0**bits - 1
 
 
-def full_scale(array: Pixels, value_scale: str, significant_bits: int | None = None) -> float:
+def full_scale(array: NDArray[Any] | torch.Tensor, value_scale: str, significant_bits: int | None = None) -> float:
     """Return the number that an image is divided by, under one of `VALUE_SCALES`.
 
     "by_type" maps unsigned 8-bit and 16-bit integers to [0, 1] and leaves the rest alone. "8_bit", for models

@@ -4,15 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 
 from nuvit_hf.io.errors import InputError, OutOfMemoryError, first_line
 from nuvit_hf.models.devices import Device
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _MOST_READERS, _READ_AHEAD = 8, 16
 _NO_MEMORY = ("out of memory", "can't allocate memory", "alloc_failed", "bad_alloc")
@@ -74,7 +70,9 @@ def enough_memory(advice: str) -> Iterator[None]:
         raise OutOfMemoryError(f"{place} ran out of memory. {advice}{other}") from error
 
 
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item], device: torch.device) -> Iterator[Result]:
+def read_ahead[Item, Result](
+    read: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+) -> Iterator[Result]:
     """Yield `read` of each item in order. While a GPU computes, the idle cores read the next ones."""
     if device.type == "cpu":
         yield from map(read, items)

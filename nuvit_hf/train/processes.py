@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
@@ -19,8 +19,6 @@ from torch import distributed
 from nuvit_hf.io.errors import InputError
 from nuvit_hf.models.devices import Device
 from nuvit_hf.train.hardware import choose_device
-
-T = TypeVar("T")
 
 _PATIENCE = timedelta(days=1)  # for a slow disk. A process that dies is noticed at once, as its connections close
 _SHARED_ERRORS = (InputError, OSError)
@@ -99,14 +97,14 @@ def is_main() -> bool:
     return rank() == 0
 
 
-def _attempt(compute: Callable[[], T]) -> T | Exception:
+def _attempt[T](compute: Callable[[], T]) -> T | Exception:
     try:
         return compute()
     except _SHARED_ERRORS as error:
         return error
 
 
-def on_main(compute: Callable[[], T]) -> T:
+def on_main[T](compute: Callable[[], T]) -> T:
     """Compute on the main process alone. Every process gets the result, or the error about a user's file."""
     if _group is None:
         return compute()
@@ -117,7 +115,7 @@ def on_main(compute: Callable[[], T]) -> T:
     return message[0]
 
 
-def collect(compute: Callable[[], T], receive: Callable[[list[T]], Any]) -> Any:
+def collect[T](compute: Callable[[], T], receive: Callable[[list[T]], Any]) -> Any:
     """Compute on every process, and hand the results to `receive` on the main one. Every process gets its answer."""
     if _group is None:
         return receive([compute()])

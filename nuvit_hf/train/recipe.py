@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import yaml
 from huggingface_hub.errors import StrictDataclassError
@@ -134,10 +134,9 @@ def ignored(origin: SettingsSource, name: str, reason: str) -> InputError:
     return InputError(f"{origin_of(origin, _UNNAMED)}: {name} would be ignored, since {reason}. Leave it out.")
 
 
-Kind = TypeVar("Kind", bound=Recipe)
-
-
-def read_recipe(recipe: SettingsSource, kind: type[Kind], settings: Sequence[str] = (), **overrides: Any) -> Kind:
+def read_recipe[Kind: Recipe](
+    recipe: SettingsSource, kind: type[Kind], settings: Sequence[str] = (), **overrides: Any
+) -> Kind:
     """Check a YAML file, or the same settings as a mapping.
 
     Args:

@@ -27,7 +27,7 @@ from nuvit_hf.io.run_records import (
 )
 from nuvit_hf.train.hardware import describe_hardware
 from nuvit_hf.train.processes import on_main, process_count
-from nuvit_hf.train.recipe import Kind, Recipe
+from nuvit_hf.train.recipe import Recipe
 from nuvit_hf.train.stages import writing_tensors
 
 CHECKPOINTS = "checkpoints"
@@ -81,7 +81,7 @@ def _comparable(record: Record, like: Record, kind: type[Recipe]) -> Record:
     return stored
 
 
-def begun_recipe(folder: Path, task: str, given: Kind) -> Kind | None:
+def begun_recipe[Kind: Recipe](folder: Path, task: str, given: Kind) -> Kind | None:
     """Complete a recipe from the run in this folder, if there is one. The defaults of this machine may be others.
 
     It is None, too, if a setting that the run was given has been dropped. `claim` then says what that changes.

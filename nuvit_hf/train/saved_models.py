@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -18,8 +17,6 @@ from nuvit_hf.models.devices import Device
 from nuvit_hf.models.image_processing_nuvit import NUViTImageProcessor
 from nuvit_hf.models.modeling_nuvit import NUViTForImageClassification, NUViTModel, NUViTPreTrainedModel
 from nuvit_hf.models.modeling_reconstruction import NUViTForReconstruction
-
-Model = TypeVar("Model", bound=NUViTPreTrainedModel)
 
 
 def load_config(model: str | Path) -> NUViTConfig:
@@ -56,7 +53,9 @@ def load_processor(model: str | Path) -> NUViTImageProcessor:
         return NUViTImageProcessor.from_pretrained(located(model))
 
 
-def load_model(model: str | Path, kind: type[Model], device: Device = "cpu") -> tuple[Model, NUViTImageProcessor]:
+def load_model[Model: NUViTPreTrainedModel](
+    model: str | Path, kind: type[Model], device: Device = "cpu"
+) -> tuple[Model, NUViTImageProcessor]:
     """Load a model of this class in float32 on a device, with its processor."""
     config = load_config(model)
     if config.architectures != [kind.__name__]:

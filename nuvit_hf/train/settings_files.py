@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
@@ -12,7 +12,6 @@ from nuvit_hf.io.errors import InputError, first_line
 from nuvit_hf.io.files import read_text
 
 SettingsSource = str | Path | Mapping[str, Any] | None
-Kind = TypeVar("Kind", bound=BaseModel)
 
 
 def origin_of(source: SettingsSource, otherwise: str) -> str:
@@ -36,7 +35,7 @@ def _respelled(value: Any, annotation: Any) -> Any:
     return value
 
 
-def read_settings(source: SettingsSource, kind: type[Kind], name: str) -> Kind:
+def read_settings[Kind: BaseModel](source: SettingsSource, kind: type[Kind], name: str) -> Kind:
     """Check the settings. Errors call a mapping `name`."""
     origin, settings = origin_of(source, name), source
     if isinstance(source, str | Path):

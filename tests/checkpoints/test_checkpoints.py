@@ -241,3 +241,10 @@ def test_the_wheel_lists_every_package_and_names_find_the_checkpoints(tmp_path, 
     monkeypatch.chdir(tmp_path)
     assert load_any_model("nuvit-cifar100")[0].config.num_labels == 100
     assert AutoModelForImageClassification.from_pretrained(nuvit_hf.checkpoint("nuvit-cifar10")).num_labels == 10
+
+
+def test_a_command_prints_its_answer_and_nothing_from_the_libraries(tmp_path):
+    Image.new("RGB", (32, 32), "green").save(tmp_path / "green.png")
+    command = [sys.executable, "-m", "nuvit_hf", "predict", "nuvit-cifar10", tmp_path / "green.png"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert len(result.stdout.splitlines()) == 2 and not result.stderr

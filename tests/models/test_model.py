@@ -79,7 +79,7 @@ def test_gradient_checkpointing_recomputes_and_gives_the_same_gradients(build, t
         model = build(token_kind=token_kind)[0].train()
         model.nuvit.layers[0].attention.register_forward_pre_hook(lambda *_: calls.append(1))
         if checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+            model.activation_checkpointing_enable({"use_reentrant": use_reentrant})
         model(images, labels=labels).loss.backward()
         gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
     assert_close(*gradients)

@@ -1,5 +1,6 @@
 """Scans and k-space through the processor and the model."""
 
+import operator
 from functools import cache
 
 import finufft
@@ -7,7 +8,6 @@ import numpy as np
 import pytest
 import scipy.io
 import torch
-import torchkbnufft
 from hypothesis import given
 from hypothesis import strategies as st
 from mri_files import coil_images, phantom, to_kspace
@@ -19,6 +19,7 @@ from nuvit_hf.classify.augmentation import Augmentation, Draws, MRIAugmentation
 from nuvit_hf.io.kspace import read_kspace
 from nuvit_hf.models.mri_images import magnitude_scan
 from nuvit_hf.models.mri_sampling import density_weights
+from nuvit_hf.models.nufft import load_torchkbnufft
 from nuvit_hf.simulate.mri import Acquisition, sensitivities
 from nuvit_hf.train.batches import BatchedArrays, Steps
 
@@ -168,8 +169,10 @@ def test_real_kspace_agrees_with_plain_reconstructions(shared_data):
         assert np.corrcoef(found.flatten(), plain.flatten())[0, 1] > 0.97
 
 
-def test_density_weights_are_those_of_torchkbnufft():
+def test_density_weights_are_those_of_torchkbnufft(monkeypatch):
+    monkeypatch.setattr(torch.jit, "fork", operator.call, raising=False)  # its threads, which torch no longer has
+    monkeypatch.setattr(torch.jit, "wait", lambda result: result, raising=False)
     points = Acquisition(sampling="radial", acceleration=2).trajectory(32).reshape(-1, 2)
-    expected = torchkbnufft.calc_density_compensation_function(torch.tensor(points.T), (32, 24), numpoints=3)
+    expected = load_torchkbnufft().calc_density_compensation_function(torch.tensor(points.T), (32, 24), numpoints=3)
     errors = np.abs(density_weights(points, (32, 24)) / expected.real.flatten().numpy() - 1)
     assert np.median(errors) < 0.003 and errors.max() < 0.06  # its tabulated kernel ends a little differently

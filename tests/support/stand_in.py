@@ -67,6 +67,10 @@ class Remote(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def quantile(self, *arguments, **settings):
+        """torch finds the ranks in float64, but for the devices that it knows to lack it."""
+        return Remote(_local(self).quantile(*arguments, **settings))
+
     def numpy(self, *, force=False):
         if not force:
             raise TypeError("Can't convert a tensor on the device to NumPy. Copy it to the host first.")

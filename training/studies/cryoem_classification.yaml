@@ -56,10 +56,10 @@ data:
   mixture_0.01: {title: "Mixture, SNR 0.01", maker: particles, options: {<<: *mixture, snr: 0.01}}
 cases:
   - {data: [mixture, hinge, linker], encoders: [mlp, cartesian_vit, pixel_vit, resnet, paper, spokes, slices, ceiling]}
-  - {data: [mixture_0.01], encoders: [mlp, cartesian_vit, resnet, paper, spokes]}
+  - {data: [hinge_1, mixture_0.01], encoders: [mlp, cartesian_vit, resnet, paper, spokes]}
   - {data: [mixture], encoders: [paper], variant: real and imaginary, same_steps: true, recipe: {model: {representation: real_imaginary}}}
   - {data: [mixture], encoders: [paper], variant: no channel embedding, same_steps: true, recipe: {model: {channel_embedding: false}}}
-  - {data: [hinge, hinge_1], encoders: [paper, mlp, cartesian_vit, resnet, spokes], variant: 6 minutes, seconds: 360, recipe: {training: {precision: bfloat16}}}
+  - {data: [hinge], encoders: [paper, mlp, cartesian_vit, resnet, spokes], variant: 6 minutes, seconds: 360, recipe: {training: {precision: bfloat16}}}
 repeated:
   linker: [mlp, paper]
   mixture_0.01: [mlp, paper]

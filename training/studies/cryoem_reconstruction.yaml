@@ -46,20 +46,20 @@ encoders:
 data:
   hinge_1: {title: "Hinge, SNR 1", maker: particles, options: &hinge {structure: 1hzh.pdb.gz, preset: hinge, count: 20000, test_count: 2000, box_size: 32, snr: 1}}
   hinge: {title: "Hinge, SNR 0.1", maker: particles, options: {<<: *hinge, snr: 0.1}}
-  linker: {title: "Linker, SNR 0.1", maker: particles, options: {<<: *hinge, preset: linker, snr: 0.1}}
   linker_1: {title: "Linker, SNR 1", maker: particles, options: {<<: *hinge, preset: linker}}
+  linker: {title: "Linker, SNR 0.1", maker: particles, options: {<<: *hinge, preset: linker, snr: 0.1}}
+  mixture_1: {title: "Mixture, SNR 1", maker: particles, options: {<<: *hinge, structure: complexes, preset: mixture}}
   mixture: {title: "Mixture, SNR 0.1", maker: particles, options: {<<: *hinge, structure: complexes, preset: mixture, snr: 0.1}}
 cases:
-  - data: [hinge_1, hinge, linker]
+  - data: [hinge_1, hinge, linker_1, linker]
     encoders: &all [mlp, cartesian_vit, resnet, paper, spokes, slices, ceiling]
-  - data: [mixture]
+  - data: [mixture_1, mixture]
     encoders: *all
     variant: wide decoder
-    recipe: &wide
+    recipe:
       model: {num_volumes: 32, latent_size: 20}
       maps: {num_changes: 32}
-  - {data: [hinge, linker_1], encoders: &long [paper, mlp, cartesian_vit, resnet, spokes], variant: 5 minutes, seconds: 300}
-  - {data: [mixture], encoders: *long, variant: wide decoder and 5 minutes, seconds: 300, recipe: *wide}
+  - {data: [hinge], encoders: [paper, mlp, cartesian_vit, resnet, spokes], variant: 5 minutes, seconds: 300}
 repeated:
   hinge_1: [mlp, paper]
 claims:

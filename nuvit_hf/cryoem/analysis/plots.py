@@ -157,7 +157,7 @@ def _clusters(states: StateResults) -> Plot:
     bars.bar(table["cluster"], table["outliers"], fill=False, hatch="////", linewidth=0, label="Outliers")
     bars.set(xlabel="Cluster", ylabel="Particles", xticks=table["cluster"][:: len(table) // 30 + 1])
     bars.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.95))
-    _tiles(maps, views.swapaxes(0, 1), views.max(), [str(number + 1) for number in shown])
+    _tiles(maps, views.swapaxes(0, 1), float(views.max()), [str(number + 1) for number in shown])
     return Plot(figure, table)
 
 
@@ -169,7 +169,7 @@ def _trajectories(states: StateResults) -> Plot:
     figure = Figure(figsize=(9, (min(9 / len(shown), 1.2) + 0.25) * len(names)))
     rows = figure.subplots(len(names), squeeze=False)[:, 0]
     for axes, name, frames in zip(rows, names, np.split(views, len(names)), strict=True):
-        _tiles(axes, frames[None, :, frames.var(0).sum((1, 2)).argmax()], views.max(), list(map(str, shown)))
+        _tiles(axes, frames[None, :, frames.var(0).sum((1, 2)).argmax()], float(views.max()), list(map(str, shown)))
         axes.set_ylabel(name)
     return Plot(figure, states.frames)
 

@@ -198,7 +198,7 @@ def fit_reconstruction(
     history, progress = _train(model, sets, recipe, varies, out)
     if (prototypes := recipe.maps.num_prototypes) is None and screening.states and config.tokens.needs_poses:
         steps = screening.states.clusters
-        prototypes = _PROTOTYPES_A_STEP * int(steps.sum()) * (screening.moves and steps.max() < MOST_CLUSTERS)
+        prototypes = _PROTOTYPES_A_STEP * int(steps.sum()) * (screening.moves and int(steps.max()) < MOST_CLUSTERS)
     if prototypes:
         add_prototypes(model, band, train, prototypes, folder / "prototypes")
     embedding = embed_band(model, band, folder / "embedding")

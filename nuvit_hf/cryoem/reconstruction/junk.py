@@ -44,7 +44,7 @@ def junk_probabilities(
 
     def is_state(members: Values) -> bool:
         rows = sample_rows(np.flatnonzero(members > 0.5), _MOST_FOR_A_MAP)
-        is_related = len(rows) >= _FEWEST_FOR_A_MAP and fits.match()[rows].mean() > _LEAST_IN_COMMON
+        is_related = len(rows) >= _FEWEST_FOR_A_MAP and float(fits.match()[rows].mean()) > _LEAST_IN_COMMON
         return is_related and _has_own_density(band, fits, consensus, rows, half_sets, unexplained[rows].mean())
 
     left = 2 * float(fits.rings[:, -1].sum()) * fits.noise()[:, -1]

@@ -114,7 +114,7 @@ def _cartesian(path: Path, records: Records, slices: NDArray[np.intp], encoding:
     )
     if not np.ptp(partitions):
         depth, partitions = 1, np.zeros_like(partitions)
-    shape = slices.max() + 1, head["active_channels"][0], depth, width, height
+    shape = int(slices.max()) + 1, head["active_channels"][0], depth, width, height
     check_size(path, shape)
     values, counts = np.zeros(shape, np.complex64), np.zeros((shape[0], 1, *shape[2:]), np.float32)
     for n, record in enumerate(records):
