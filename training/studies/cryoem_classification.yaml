@@ -65,10 +65,11 @@ repeated:
   mixture_0.01: [mlp, paper]
 claims:
   - {text: NUViT beats the MLP and the Cartesian ViT on a mixture, data: [mixture], first: paper, others: &rivals [mlp, cartesian_vit]}
-  - {text: And on a hinge, data: [hinge], first: paper, others: *rivals}
+  - {text: And on a hinge, data: [hinge], first: "paper, 6 minutes", others: ["mlp, 6 minutes", "cartesian_vit, 6 minutes"]}
+  - {text: And on the hinge at SNR 1, data: [hinge_1], first: paper, others: *rivals}
   - {text: And on a linker, data: [linker], first: paper, others: *rivals}
   - {text: And on the mixture at SNR 0.01, data: [mixture_0.01], first: paper, others: *rivals}
   - {text: Amplitude and phase help, data: [mixture], first: paper, others: ["paper, real and imaginary"]}
   - {text: The channel embedding helps, data: [mixture], first: paper, others: ["paper, no channel embedding"]}
-  - {text: "Ours: spokes beat every other encoder without poses", data: [mixture], first: spokes, others: &blind [mlp, cartesian_vit, pixel_vit, resnet, paper]}
-  - {text: "Ours: and on the hinge", data: [hinge], first: spokes, others: *blind}
+  - {text: "Ours: spokes beat every other encoder without poses", data: [mixture], first: spokes, others: [mlp, cartesian_vit, pixel_vit, resnet, paper]}
+  - {text: "Ours: and on the hinge", data: [hinge], first: "spokes, 6 minutes", others: ["mlp, 6 minutes", "cartesian_vit, 6 minutes", "resnet, 6 minutes", "paper, 6 minutes"]}

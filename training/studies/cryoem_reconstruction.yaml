@@ -3,6 +3,7 @@ setup: |
   The three presets, each with 100 states, 20,000 particles at box 32 and 2,000 unseen ones. The score is the FSC-AUC of the unseen
   ones, which is at most 0.469 here. Every encoder has the same grid decoder, which uses the poses; the paper's coordinate decoder is
   not in this study. Encoders without poses see centred, phase-flipped images, and have [`guide_volumes`](methods.md#reconstruction).
+  At SNR 0.1 the paper's tokens and both of its baselines stay at the floor, so most of its claims are judged at SNR 1.
 task: reconstruction
 score: fsc_auc
 margin: 0.003
@@ -62,12 +63,14 @@ cases:
   - {data: [hinge], encoders: [paper, mlp, cartesian_vit, resnet, spokes], variant: 5 minutes, seconds: 300}
 repeated:
   hinge_1: [mlp, paper]
+  linker_1: [mlp, paper]
+  mixture_1: ["mlp, wide decoder", "paper, wide decoder"]
 claims:
   - {text: NUViT beats the MLP and the Cartesian ViT on a hinge's unseen particles at SNR 1, data: [hinge_1], first: paper, others: &rivals [mlp, cartesian_vit]}
-  - {text: And at SNR 0.1, data: [hinge], first: paper, others: *rivals}
-  - {text: And on a linker's, data: [linker], first: paper, others: *rivals}
-  - &mixture {text: And on a mixture's, data: [mixture], first: "paper, wide decoder", others: ["mlp, wide decoder", "cartesian_vit, wide decoder"]}
+  - {text: And at SNR 0.1, data: [hinge], first: "paper, 5 minutes", others: ["mlp, 5 minutes", "cartesian_vit, 5 minutes"]}
+  - {text: And on a linker's at SNR 1, data: [linker_1], first: paper, others: *rivals}
+  - &mixture {text: And on a mixture's at SNR 1, data: [mixture_1], first: "paper, wide decoder", others: ["mlp, wide decoder", "cartesian_vit, wide decoder"]}
   - {text: NUViT's latents follow the ring best at SNR 1, data: [hinge_1], first: paper, others: *rivals, column: test_trustworthiness}
-  - {<<: *mixture, text: NUViT's latents cluster a mixture best, column: test_ari}
+  - {<<: *mixture, text: NUViT's latents cluster a mixture best at SNR 1, column: test_ari}
   - {text: "Ours: spokes beat every other encoder without poses, on the hinge at SNR 0.1", data: [hinge], first: spokes, others: [mlp, cartesian_vit, resnet, paper]}
   - {text: "Ours: an encoder with poses beats every one without", data: [hinge], first: slices, others: [mlp, cartesian_vit, resnet, paper, spokes]}

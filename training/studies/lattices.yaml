@@ -42,7 +42,7 @@ encoders:
       model: {token_kind: spectral, representation: amplitude_phase, patch_size: 16, hidden_size: 96, pooling: cls}
   nuvit_s:
     title: NUViT-S
-    examples: 3600
+    examples: 14400
     recipe:
       model:
         token_kind: spectral
@@ -57,7 +57,7 @@ encoders:
         initializer_range: 0.02
         pooling: cls
       augmentation: *none
-      training: {batch_size: 32, learning_rate: 0.002}
+      training: {learning_rate: 0.02}
   spokes:
     title: Spokes
     other_grids: true

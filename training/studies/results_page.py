@@ -111,7 +111,8 @@ def page(results: Path = RESULTS) -> str:
         claims = [["Claim", "At our scale", "Score"], *([x.text, *verdict(study, rows, x)] for x in study.claims)]
         section = {"name": name, "study": study, "claims": claims, "scores": score_table(study, rows)}
         counts = {"done": len(rows), "planned": len(list(study.runs()))}
-        sections.append(section | counts | {"hardware": rows["hardware"].iloc[0].removesuffix(" on 1 core(s)")})
+        machines = rows.groupby(rows["hardware"].str.removesuffix(" on 1 core(s)"), sort=False)["variant"].unique()
+        sections.append(section | counts | {"machines": list(machines.items())})
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE), trim_blocks=True, keep_trailing_newline=True)
     return environment.get_template("results.md.jinja").render(sections=sections)
 

@@ -32,7 +32,7 @@ from nuvit_hf.io import InputError
 from nuvit_hf.train.hardware import describe_hardware
 
 # Two timings must differ by this share of a run, so that a training's fixed cost can be told from its steps.
-TIMING_GAP = 1 / 25
+TIMING_GAP = 1 / 40
 RATE_STEP, MOST_RATES = 3, 5
 _FIRST_TIMED_STEPS = 10  # fewer would skip some validations and saves, which are most of that fixed cost
 _PRELOADED = [
