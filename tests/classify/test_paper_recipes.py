@@ -9,9 +9,9 @@ from nuvit_hf.workflows import simulate_particles, train
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("name", ["cifar10", "cifar100", "cryobench-classification"])
+@pytest.mark.parametrize("name", ["cifar10", "cifar100", "lattices", "cryobench-classification"])
 def test_a_full_size_recipe_takes_a_few_steps(name, tmp_path, classes, request):
-    if name.startswith("cifar"):
+    if not name.startswith("cryo"):
         data = classes(tmp_path / "data", count=3)
     else:
         structure = request.getfixturevalue("shared_data") / "structures" / "1hzh.pdb.gz"

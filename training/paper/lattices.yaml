@@ -1,4 +1,5 @@
 # NUViT-S on the lattices: nuvit train LATTICES --recipe training/paper/lattices.yaml --out RUN
+# NOT RUN. It is sized for a GPU, and is tested only for a few steps on stand-in data.
 # Our readings: the images' size, the representation and the optimiser, which are those of the paper's other studies.
 model:
   token_kind: spectral
