@@ -15,7 +15,7 @@ demo: .venv/.base
 	$(BIN)/nuvit train runs/lattices --out runs/demo
 
 test: .venv/.all browser oracles
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.all
 	$(BIN)/ruff check .
