@@ -77,8 +77,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
     with ProcessPoolExecutor(len(arguments.only), multiprocessing.get_context("spawn")) as pool:
-        for done in as_completed([pool.submit(train, arguments, name) for name in arguments.only]):
-            if error := done.exception():
-                print(f"A run failed: {error!r}")
-            else:
+        runs = [pool.submit(train, arguments, name) for name in arguments.only]
+        for done in as_completed(runs):
+            if not done.exception():
                 write_results(f"gpu_training_{card_name(device)}", [done.result()], True, device, arguments.out)
+    for done in runs:
+        done.result()  # raises any failure, now that the other rows are safe

@@ -105,7 +105,8 @@ def _numbered_in_each_class(cells: pd.DataFrame, labels: Codes, splits: Codes) -
         codes = pd.factorize(_codes(cells[name]) * (strata.max() + 1) + strata)[0]
         count, runs = codes.max() + 1, 1 + np.count_nonzero(np.diff(codes[order]))
         is_named = _INDIVIDUAL.fullmatch(re.sub("[^a-z]", "", name.lower()))
-        if fewest <= count <= len(codes) * 2 / 3 and (is_named or runs <= _MOST_RUNS * count):
+        can_be_split = np.bincount(labels[np.unique(codes, return_index=True)[1]]).min() > 1
+        if can_be_split and fewest <= count <= len(codes) * 2 / 3 and (is_named or runs <= _MOST_RUNS * count):
             found[f"{name} within each class"] = codes
     if not found:
         return None

@@ -76,6 +76,7 @@ def test_numbers_that_start_again_in_each_class_group_the_rows_but_those_of_slic
     grouped_by, held = split(shuffled % 2, **{"Mouse ID": shuffled // 2})
     assert grouped_by == ("Mouse ID within each class",) and is_whole(shuffled, held)
     assert split(ROWS // 60, slice=ROWS % 15)[0] == ()
+    assert split(batch=np.where(LABELS, PATIENTS, 1))[0] == ()  # one class could not be held out
 
 
 def test_numbers_may_start_again_in_each_split_too(split):
