@@ -2,8 +2,8 @@ title: Crystal lattices, simulated
 setup: |
   Four [simulated lattices](diffraction.md#simulated-data) at 64² and 30% disorder, with 900 training and 250 test images of
   each. Images are mirrored, turned and shifted at random, but for the rows with the paper's protocol of no augmentation.
-  Chance is 25%. NUViT-S is the paper's own model, with 12 layers of width 384 and 129 tokens, and gets one epoch of 18 minutes, with no search for its
-  rate. That is too little for it to leave chance, so its row says nothing of what it can learn.
+  Chance is 25%. NUViT-S is the paper's own model, with 12 layers of width 384 and 129 tokens, and gets four epochs without augmentation,
+  which take 65 minutes. Its rate comes from trials of a copy a quarter as wide.
 learned_above: 0.3
 seconds: 30
 recipe:
