@@ -63,11 +63,12 @@ def nufft(device: torch.device, folder: Path, is_small: bool) -> Iterator[Row]:
     for size, batch in [(32, 8)] if is_small else [(32, 256), (128, 256), (256, 64)]:
         points, images = polar_grid(size, size), torch.randn(batch, size, size, device=device)
         ours, matrices = (NUFFT(points, (size, size), backend) for backend in ("auto", "torchkbnufft"))
-        as_complex, omega = images.to(torch.complex64), points.reshape(-1, 2).T.contiguous().to(device)
+        as_complex = images.to(torch.complex64)
         jobs = {"nuvit": partial(ours, images), "torchkbnufft's matrices": partial(matrices, as_complex)}
         found, expected = (job().flatten() for job in jobs.values())
         if device.type != "cpu":  # where its tables need TorchScript
             tables = load_torchkbnufft().KbNufft((size, size)).to(device)
+            omega = points.reshape(-1, 2).T.contiguous().to(device)
             jobs["torchkbnufft's tables"] = partial(tables, as_complex[:, None], omega)
         difference = float((found - expected).norm() / expected.norm())
         yield f"size {size}: beside torchkbnufft", difference, "relative difference", difference < 0.01

@@ -105,8 +105,10 @@ def _numbered_in_each_class(cells: pd.DataFrame, labels: Codes, splits: Codes) -
         codes = pd.factorize(_codes(cells[name]) * (strata.max() + 1) + strata)[0]
         count, runs = codes.max() + 1, 1 + np.count_nonzero(np.diff(codes[order]))
         is_named = _INDIVIDUAL.fullmatch(re.sub("[^a-z]", "", name.lower()))
-        can_be_split = np.bincount(labels[np.unique(codes, return_index=True)[1]]).min() > 1
-        if can_be_split and fewest <= count <= len(codes) * 2 / 3 and (is_named or runs <= _MOST_RUNS * count):
+        if not (fewest <= count <= len(codes) * 2 / 3 and (is_named or runs <= _MOST_RUNS * count)):
+            continue
+        groups_of_classes = np.bincount(labels[np.unique(codes, return_index=True)[1]])
+        if groups_of_classes.min() > 1:  # or a class could not be held out
             found[f"{name} within each class"] = codes
     if not found:
         return None

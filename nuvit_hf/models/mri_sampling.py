@@ -22,7 +22,8 @@ _FULL_RING = 0.9  # the share of a ring's cells that a trajectory must visit for
 def density_weights(points: NDArray[np.float64], shape: tuple[int, int]) -> NDArray[np.float32]:
     """Return the `(P,)` weights that even out the density of `(P, 2)` points in radians per pixel.
 
-    This is the iteration of Pipe and Menon (1999), with torchkbnufft's kernel.
+    This is the iteration of Pipe and Menon (1999), with torchkbnufft's kernel. That library's own function needs
+    TorchScript's threads.
     """
     bins, kernel = np.zeros((len(points), 1), np.int64), np.ones((len(points), 1))
     for frequency, size in zip(points.T, shape, strict=True):
